@@ -4,30 +4,46 @@ import os
 
 import jax
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
+
+from jaxreplay._compiled.targets import stand_in_for_tpu
 
 THOROUGH = bool(os.environ.get("JAXREPLAY_THOROUGH"))
 
+# Wherever libtpu is installed without a TPU, it must not ask a cloud server about this machine.
+stand_in_for_tpu()
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 jax.config.update("jax_num_cpu_devices", 4)
-if not THOROUGH:
-    # Most of the time goes into compiling tiny programs, and each of these saves a good third.
-    jax.config.update("jax_disable_most_optimizations", True)
-    if jax.__version__.startswith("0.10.") and "XLA_FLAGS" not in os.environ:
-        os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
-        jax.devices()
-        del os.environ["XLA_FLAGS"]  # Subprocesses compile as a user's do.
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=200 if THOROUGH else 15,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-shipped",
+        action="store_true",
+        help="compile as users do, draw few examples, and do not shrink one that fails",
+    )
+
+
+def pytest_configure(config):
+    shipped = config.getoption("--as-shipped")
+    if not (THOROUGH or shipped):
+        # Most of the time goes into compiling tiny programs, and each of these saves a good third.
+        jax.config.update("jax_disable_most_optimizations", True)
+        if jax.__version__.startswith("0.10.") and "XLA_FLAGS" not in os.environ:
+            os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+            jax.devices()
+            del os.environ["XLA_FLAGS"]  # Subprocesses compile as a user's do.
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=200 if THOROUGH else 6 if shipped else 15,
+        phases=[Phase.generate] if shipped else list(Phase),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import report, rows
-from benchmarks.timing import race
+from benchmarks import programs, report, rows
+from benchmarks.timing import Loop, race
 
 PACKAGES = ("jax", "flashbax", "brax", "cpprb", "stable-baselines3", "tianshou", "torchrl")
 
@@ -30,11 +30,14 @@ def versions():
     return ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
 
 
-def measure(name, builders, repeats):
+def measure(name, builders, repeats, peer):
     contenders = {}
     for contender, build in builders.items():
+        if contender != rows.OURS and peer not in contender:
+            continue
         try:
-            contenders[contender] = build()
+            built = build()
+            contenders[contender] = built.contender() if isinstance(built, Loop) else built
         except ModuleNotFoundError as error:
             print(f"{name}: skipping {contender}, since {error.name} is not installed")
     results = race(contenders, repeats) if rows.OURS in contenders else {}
@@ -48,19 +51,28 @@ def main():
     parser.add_argument("--capacity", action="store_true", help="time against capacity instead")
     parser.add_argument("--repeats", type=int, default=15, choices=range(2, 20), metavar="2..19")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--peer", default="", help="time only the peers whose name has this")
+    parser.add_argument(
+        "--compile-for",
+        nargs="+",
+        choices=programs.TARGETS,
+        help="time nothing, and tabulate what the loops compile to for absent accelerators",
+    )
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.compile_for:
+        return programs.tabulate(args.compile_for, args.only, args.out / "compiled.md")
 
     works = {v: partial(rows.capacities, v) for v in rows.VIEWS} if args.capacity else rows.ROWS
-    chosen = [name for name in works if any(part in name for part in args.only or [""])]
+    chosen = rows.chosen(works, args.only)
     if not chosen:
         parser.error(f"no row matches; the rows are: {'; '.join(works)}")
     results = {}
     for name in chosen:
-        if row := measure(name, works[name](), args.repeats):
+        if row := measure(name, works[name](), args.repeats, args.peer):
             results[name] = row
         gc.collect()
 
-    args.out.mkdir(parents=True, exist_ok=True)
     backend = jax.default_backend()
     if args.capacity:
         (args.out / f"capacity-{backend}-{jax.__version__}.json").write_text(json.dumps(results))

@@ -13,7 +13,7 @@ class Stream:
     The values repeat from a small pool, which stays in the cache as an env's fresh output would.
     """
 
-    def __init__(self, num_envs=64, capacity=1_000_000, episode=200, image=False):
+    def __init__(self, num_envs=64, capacity=1_000_000, episode=200, image=False, size=17):
         self.num_envs, self.episode = num_envs, episode
         self.length = -(-capacity // num_envs)
         self.capacity = self.length * num_envs
@@ -25,7 +25,7 @@ class Stream:
         obs = (
             rng.integers(256, size=(POOL, num_envs, 84, 84), dtype=np.uint8)
             if image
-            else floats(17)
+            else floats(size)
         )
         self._host = {
             "obs": obs,

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.ours import bulk
-from benchmarks.timing import scanned
+from benchmarks.timing import Loop
+from jaxreplay import _xla
 
 
 def _flashbax(make, stream, pick=dict, shape=dict):
@@ -20,15 +21,15 @@ def _flashbax(make, stream, pick=dict, shape=dict):
     def add(state, step):
         return buffer.add(state, shape(pick(step)))
 
-    return buffer, add, stream.fill(buffer.init(pick(stream.example)), add)
+    return buffer, add, lambda: buffer.init(pick(stream.example))
 
 
-def _add_then_sample(buffer, add, state, stream, finish=lambda batch: batch, steps=1000):
+def _add_then_sample(buffer, add, init, stream, finish=lambda batch: batch, steps=1000):
     def body(state, step, key):
         state = add(state, step)
         return state, finish(buffer.sample(state, key).experience)
 
-    return scanned(state, stream, body, steps)
+    return Loop(stream, init, add, body, steps)
 
 
 def _without_next_obs(step):
@@ -45,11 +46,11 @@ def _trajectory(num_envs, env_capacity, batch_size, length):
     )
 
 
-def flashbax_item(stream, batch_size):
+def flashbax_item(stream, batch_size, steps=1000):
     def make(flashbax):
         return flashbax.make_item_buffer(stream.capacity, 1, batch_size, add_batches=True)
 
-    return _add_then_sample(*_flashbax(make, stream), stream)
+    return _add_then_sample(*_flashbax(make, stream), stream, steps=steps)
 
 
 def flashbax_flat(stream, batch_size):
@@ -95,23 +96,31 @@ def flashbax_stacks(stream, batch_size, steps):
     return flashbax_windows(stream, batch_size, 5, finish, _without_next_obs, steps)
 
 
-def flashbax_prioritised(stream, batch_size):
+def flashbax_prioritised(stream, batch_size, length=None, platform=None):
+    """Items, or with `length` n-step transitions. Its tree has a form of its own for CPUs."""
+    device = "cpu" if (platform or jax.default_backend()) == "cpu" else "gpu"
+
     def make(flashbax):
-        device = "cpu" if jax.default_backend() == "cpu" else "gpu"
-        return flashbax.make_prioritised_item_buffer(
-            stream.capacity, 1, batch_size, add_batches=True, device=device
+        if length is None:
+            return flashbax.make_prioritised_item_buffer(
+                stream.capacity, 1, batch_size, add_batches=True, device=device
+            )
+        return flashbax.make_prioritised_trajectory_buffer(
+            stream.num_envs, batch_size, length, 1, length, stream.length, device=device
         )
 
-    buffer, add, state = _flashbax(make, stream)
+    buffer, add, init = _flashbax(make, stream, shape=_with_time_axis if length else dict)
 
     def body(state, step, key):
         state = add(state, step)
         batch = buffer.sample(state, key)
-        state = buffer.set_priorities(state, batch.indices, batch.experience["reward"])
+        data = n_step(batch.experience) if length else batch.experience
+        # Unless its update follows the read of the probabilities, it copies its tree at each step.
+        indices = _xla.after(batch.indices, batch.probabilities)
         weight = batch.probabilities**-0.4
-        return state, (batch, weight / weight.max())
+        return buffer.set_priorities(state, indices, data["reward"]), (data, weight / weight.max())
 
-    return scanned(state, stream, body)
+    return Loop(stream, init, add, body)
 
 
 def flashbax_extend(stream):
@@ -136,7 +145,9 @@ def brax_queue(stream, batch_size, steps=1000):
     def body(state, step, key):
         return queue.sample_internal(queue.insert_internal(state, step))
 
-    return scanned(state.replace(data=state.data + 1), stream, body, steps, rewind=rewind)
+    return Loop(
+        stream, lambda: state.replace(data=state.data + 1), None, body, steps, rewind=rewind
+    )
 
 
 class FlashbaxForDqn:

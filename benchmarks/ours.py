@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.timing import Contender, compile_donated, looped, scanned
+from benchmarks.timing import Contender, Loop, compile_donated, looped
 from jaxreplay import Buffer, StatefulBuffer, Step, Transitions
 
 
@@ -25,7 +25,10 @@ def compiled(stream, batch_size, steps=1000, *, unequal=False, **options):
             state = buffer.update_priorities(state, batch.anchor, errors)
         return state, batch
 
-    return scanned(stream.fill(buffer.init(Step(**stream.example)), add), stream, body, steps)
+    def used(batch):
+        return batch.data, batch.return_to_go, batch.weight if buffer.priority else None
+
+    return Loop(stream, lambda: buffer.init(Step(**stream.example)), add, body, steps, used)
 
 
 def floor(stream, rows, run=1, steps=1000, *, fields=None):
@@ -41,7 +44,9 @@ def floor(stream, rows, run=1, steps=1000, *, fields=None):
         store = jax.lax.dynamic_update_slice(store, new, (t % stream.length * stream.num_envs, 0))
         return (store, index, new, t + 1), store.at[index[t % steps]].get(mode="promise_in_bounds")
 
-    contender = scanned((store, index, new, jnp.int32(0)), stream, body, steps)
+    contender = Loop(
+        stream, lambda: (store, index, new, jnp.int32(0)), None, body, steps
+    ).contender()
     return Contender(contender.run, steps)
 
 

@@ -25,10 +25,10 @@ def table(results):
             seconds = row[OURS]["compile_seconds"], peer["compile_seconds"]
             compiling = "{:.2f} : {:.2f}".format(*seconds) if all(seconds) else ""
             speed_up = f"{median:.2f} ({low:.2f}-{high:.2f})"
-            lines.append(_line([*start, name, _number(peer["microseconds"]), speed_up, compiling]))
+            lines.append(line([*start, name, _number(peer["microseconds"]), speed_up, compiling]))
             start = [""] * 3
         if start[0]:
-            lines.append(_line(start + [""] * 4))
+            lines.append(line(start + [""] * 4))
     if stacks := results.get("frame stacks"):
         sizes = [
             f"{n} {r['bytes_per_step']:,.0f}" for n, r in stacks.items() if r["bytes_per_step"]
@@ -37,7 +37,7 @@ def table(results):
     return "\n".join(lines)
 
 
-def _line(cells):
+def line(cells):
     return f"| {' | '.join(cells)} |"
 
 
@@ -85,3 +85,9 @@ def plot_capacities(runs, path):
     panels[0, 0].set_ylabel("add + sample, µs")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=110)
+
+
+def write_line(file, text):
+    """Prints `text` and writes it through, so that a run that is cut short keeps what it has."""
+    print(text, flush=True)
+    print(text, file=file, flush=True)

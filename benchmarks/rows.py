@@ -32,6 +32,14 @@ def _transitions(num_envs, unequal=False):
     return contenders
 
 
+def _large_batch():
+    stream = Stream(4096, size=100)
+    return {
+        OURS: partial(ours.compiled, stream, 32768, 20, view=Transitions()),
+        "flashbax item": partial(jax_peers.flashbax_item, stream, 32768, 20),
+    }
+
+
 def _n_step():
     stream = Stream()
     return {
@@ -59,6 +67,14 @@ def _prioritised():
         "cpprb": partial(host_peers.cpprb, stream, BATCH, True),
         "Tianshou": partial(host_peers.tianshou, stream, BATCH, True),
         "TorchRL": partial(host_peers.torchrl, stream, BATCH, True),
+    }
+
+
+def _prioritised_n_step():
+    stream = Stream()
+    return {
+        OURS: partial(ours.compiled, stream, BATCH, view=Transitions(3), priority=Priority()),
+        "flashbax": partial(jax_peers.flashbax_prioritised, stream, BATCH, 3),
     }
 
 
@@ -128,9 +144,11 @@ ROWS = {
     "transitions, 64 envs": partial(_transitions, 64),
     "transitions, 1,024 envs": partial(_transitions, 1024),
     "transitions, unequal envs": partial(_transitions, 64, unequal=True),
+    "4,096 envs, batch of 32,768": _large_batch,
     "3-step transitions": _n_step,
     "windows": _windows,
     "prioritised": _prioritised,
+    "prioritised 3-step": _prioritised_n_step,
     "tape": _tape,
     "frame stacks": _stacks,
     "Python loop, 1 env": partial(_python_loop, 1),
@@ -156,6 +174,11 @@ VIEWS = {
     "frames": (BATCH, {"view": Transitions(), "frames": Frames(4)}),
     "return_to_go": (BATCH, {"view": Steps(), "return_to_go": 0.99}),
 }
+
+
+def chosen(names, parts):
+    """The names that are among `parts`, or have a part that is no name itself."""
+    return [n for n in names if n in parts or any(p in n for p in parts or [""] if p not in names)]
 
 
 def capacities(view):

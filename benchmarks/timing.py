@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,29 +35,46 @@ def compile_donated(fn, *args):
     return program, time.perf_counter() - start
 
 
-def scanned(state, stream, body, steps=1000, *, rewind=lambda state: state):
-    """Times `body(state, step, key) -> (state, batch)` in a donated scan.
+@dataclasses.dataclass
+class Loop:
+    """Compiled work: `body(state, step, key) -> (state, batch)` in a donated scan.
 
     The batch is part of the carry, so every leaf of it is computed and written at every step.
+    `add(state, step)` fills the store first, and `used(batch)` is what a learner needs of a batch.
     """
 
-    def loop(carry, pool, keys):
+    stream: Any
+    init: Callable[[], Any]
+    add: Callable[[Any, Any], Any] | None
+    body: Callable[[Any, Any, Any], tuple[Any, Any]]
+    steps: int = 1000
+    used: Callable[[Any], Any] = lambda batch: batch
+    rewind: Callable[[Any], Any] = lambda state: state
+
+    def scan(self, carry, pool, keys):
         def one(carry, x):
-            return body(carry[0], stream.at(pool, x[0]), x[1]), None
+            return self.body(carry[0], self.stream.at(pool, x[0]), x[1]), None
 
-        return jax.lax.scan(one, (rewind(carry[0]), carry[1]), (jnp.arange(steps), keys))[0]
+        start = (self.rewind(carry[0]), carry[1])
+        return jax.lax.scan(one, start, (jnp.arange(self.steps), keys))[0]
 
-    keys = jax.random.split(jax.random.key(0), steps)
-    batch = jax.eval_shape(body, state, stream.at(stream.pool, 0), keys[0])[1]
-    carry = jax.tree.map(jnp.zeros_like, batch)
-    carry = [(state, carry)]
-    program, seconds = compile_donated(loop, carry[0], stream.pool, keys)
+    def arguments(self, state):
+        """Those of `scan`, with a batch that is only shapes."""
+        stream, keys = self.stream, jax.random.split(jax.random.key(0), self.steps)
+        batch = jax.eval_shape(self.body, state, stream.at(stream.pool, 0), keys[0])[1]
+        return (state, batch), stream.pool, keys
 
-    def run():
-        carry[0] = jax.block_until_ready(program(carry[0], stream.pool, keys))
+    def contender(self):
+        state = self.stream.fill(self.init(), self.add) if self.add else self.init()
+        nbytes = sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
+        (_, batch), *others = self.arguments(state)
+        carry = [(state, jax.tree.map(jnp.zeros_like, batch))]
+        program, seconds = compile_donated(self.scan, carry[0], *others)
 
-    nbytes = sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
-    return Contender(run, steps, seconds, nbytes / stream.capacity)
+        def run():
+            carry[0] = jax.block_until_ready(program(carry[0], *others))
+
+        return Contender(run, self.steps, seconds, nbytes / self.stream.capacity)
 
 
 def looped(step, steps=200):

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from jaxreplay._buffer import Buffer
+from jaxreplay._compiled.targets import absent_devices
 from jaxreplay._core.state import State
 from jaxreplay._core.stats import EpisodeStats, Stats
 from jaxreplay._drawing.prioritised import Priority
-from jaxreplay._in_place import assert_in_place, jit
+from jaxreplay._in_place import after, assert_in_place, jit
 from jaxreplay._options.frames import Frames
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._options.normalize import Normalize
@@ -25,7 +26,7 @@ from jaxreplay._views.tape import Tape
 from jaxreplay._views.transitions import Transitions
 from jaxreplay._views.windows import Windows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Buffer",
@@ -48,6 +49,8 @@ __all__ = [
     "Transition",
     "Transitions",
     "Windows",
+    "absent_devices",
+    "after",
     "assert_in_place",
     "jit",
     "load",

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.control import vary_like
 from jaxreplay._arrays.random import key_words
 from jaxreplay._config import Config
 from jaxreplay._core import inputs, reading, stats, writing
@@ -26,6 +24,7 @@ from jaxreplay._store.ring import Ring
 from jaxreplay._store.schema import Schema
 from jaxreplay._views.steps import Steps
 from jaxreplay._views.view import View
+from jaxreplay._xla import vary_like
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -246,7 +245,7 @@ class Buffer(Config):
             3
         """
         self._layout(state)
-        return jnp.sum(state.store.size, dtype=jnp.int32)
+        return reading.size(state)
 
     def end_episodes(self, state: State, mask: Any = None) -> State:
         """Cuts the open episodes of the envs in the `[E]` mask, by default all.
@@ -283,11 +282,16 @@ class Buffer(Config):
             writing.clear, state, keep_stats=_arguments.boolean("keep_stats", keep_stats)
         )
 
-    def contents(self, state: State) -> Sample:
+    def contents(self, state: State, *, fields: Sequence[str] | None = None) -> Sample:
         """Returns everything held: leaves `[T, E, ...]`, oldest first, masked beyond each size.
 
         Observations are as stored: not stacked and not normalised. `probability` is each step's
         chance as an anchor of the default view, and `return_to_go` is NaN in open episodes.
+
+        Args:
+            state: The state to read.
+            fields: Names of `Step` fields, or of a plain item's keys or attributes. Only these
+                are read, and the others are `None`.
 
         Examples:
             >>> buffer = Buffer(3)
@@ -295,7 +299,8 @@ class Buffer(Config):
             >>> held.data.tolist(), held.mask.tolist()
             ([10, 11, 0], [True, True, False])
         """
-        return reading.contents(state, self._resolve(state, None)[1])
+        source = self._resolve(state, None)[1]
+        return reading.contents(state, source, inputs.fields(state.layout, fields))
 
     def read(
         self, state: State, id: StepId, *, view: View | None = None, key: Array | None = None

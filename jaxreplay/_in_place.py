@@ -1,21 +1,16 @@
 """Keeping XLA from copying the store, and finding out when it does."""
 
 import functools
-import math
-import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxreplay import _xla
+from jaxreplay._compiled import copies, lowering
+from jaxreplay._compiled.program import Array, Program
+from jaxreplay._compiled.targets import absent_devices
 from jaxreplay._core.state import State
-
-# With these, XLA orders a read before a write instead of copying the array for it.
-_OPTIONS = {
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-    "xla_gpu_copy_insertion_use_region_analysis": True,
-}
-_INSTRUCTION = re.compile(r"= ([uf])(\d+)\[([\d,]+)\]\S* (copy|select|transpose)\(")
 
 _DONATE = "Donate the argument that holds the state: jax.jit(fn, donate_argnums=...)."
 _MASK = (
@@ -24,15 +19,66 @@ _MASK = (
 )
 _ORDER = (
     "Something reads the store and is not known to finish before it is written. Add before you "
-    "sample, keep no old state, or compile the outermost function with jaxreplay.jit."
+    "sample, or add to jaxreplay.after(state, batch), and keep no old state. If a cond updates "
+    "it, on a GPU, compile the outermost function with jaxreplay.jit."
 )
 
 
+def after(state: State, *earlier: Any) -> State:
+    """Returns the same state, ordered after `earlier`, so that a loop may sample and then add.
+
+    XLA copies the store unless it can see that a sample is finished before the next write begins.
+
+    Args:
+        state: Any buffer's state.
+        *earlier: Samples, or other pytrees of arrays, that were read from it.
+
+    Examples:
+        >>> from jaxreplay import Buffer
+        >>> buffer = Buffer(1000)
+        >>> def step(state, key):
+        ...     batch = buffer.sample(state, key, 32)
+        ...     return buffer.add(after(state, batch), 1.0), batch
+        >>> assert_in_place(step, buffer.init(0.0), jax.random.key(0))
+    """
+    if not isinstance(state, State):
+        raise TypeError(
+            f"state must be a buffer's state, got {type(state).__name__}. It comes first."
+        )
+    arrays = [x for x in jax.tree.leaves(earlier) if isinstance(x, jax.core.Tracer)]
+    return state.replace(counters=_xla.after(state.parts.counters, arrays)) if arrays else state
+
+
+class _Jitted:
+    """`jax.jit`, made at its first use: finding the compiler's options starts a backend."""
+
+    def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._own_options = options.pop("compiler_options", None) or {}
+        self._jit = functools.partial(jax.jit, fn, **options)
+        self._jit()  # Bad arguments fail here, as they do for `jax.jit`.
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        return self._jit(compiler_options=_xla.ordering_options() | self._own_options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else self._jitted.__get__(instance, owner)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_jit", "_jitted"):
+            raise AttributeError(name)
+        return getattr(self._jitted, name)
+
+
 def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """`jax.jit`, with the compiler option that lets a loop sample before it adds without a copy.
+    """`jax.jit`, with the compiler option that lets a loop on a CPU sample before it adds.
 
     JAX accepts compiler options only on the outermost `jit`. Arguments are those of `jax.jit`;
-    donate the state as you would there. On a GPU do not rely on it: add before you sample.
+    donate the state as you would there. `after` does the same on every backend, with no option.
 
     Examples:
         >>> from jaxreplay import Buffer
@@ -41,39 +87,27 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         ... def step(state, key):
         ...     batch = buffer.sample(state, key, 32)
         ...     return buffer.add(state, 1.0), batch
-        >>> assert_in_place(step, buffer.init(0.0), jax.random.key(0))
+        >>> state, batch = step(buffer.init(0.0), jax.random.key(0))
+        >>> int(buffer.size(state))
+        1
     """
-    if fn is None:
-        return functools.partial(jit, **options)
-    compiler_options = _OPTIONS | (options.pop("compiler_options", None) or {})
-    return jax.jit(fn, compiler_options=compiler_options, **options)
+    return functools.partial(jit, **options) if fn is None else _Jitted(fn, options)
 
 
-def _states(tree: Any) -> list[State]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, State))
-    return [node for node in nodes if isinstance(node, State)]
-
-
-def _sizes(states: list[State]) -> set[tuple[str, int, int]]:
-    """The kind, bits and elements of each large array, as one device holds it."""
-    sizes = set()
-    for x in (x for state in states for x in state.bulk):
-        sharding = getattr(x, "sharding", None)
-        shape = sharding.shard_shape(x.shape) if sharding else x.shape
-        sizes.add((x.dtype.kind, 8 * x.dtype.itemsize, math.prod(shape)))
-    return sizes
-
-
-def assert_in_place(fn: Callable[..., Any], *args: Any) -> None:
+def assert_in_place(
+    fn: Callable[..., Any], *args: Any, target: str | jax.Device | None = None
+) -> None:
     """Compiles `fn(*args)` and fails if it would copy a buffer's store. It runs nothing.
 
     A jitted `fn` is checked as it is. Any other is compiled by `jax.jit`, donating the arguments
-    that hold a state. Copies are recognised by their size, so use a capacity well above the batch
-    size; `jax.eval_shape(buffer.init, example)` gives a state that takes no memory.
+    that hold a state. Copies are recognised by their size, so use the capacity that you train
+    with; `jax.eval_shape(buffer.init, example)` gives a state that takes no memory.
 
     Args:
-        fn: A training step, or a whole loop, that takes or returns a state.
+        fn: A training step, or a whole loop, that takes, makes or returns a state.
         *args: Its arguments, as arrays or `ShapeDtypeStruct`s.
+        target: `"h100"`, `"tpu-v5e"` or a device to compile for, which need not be present: see
+            `absent_devices`. By default the device that would run `fn`.
 
     Raises:
         AssertionError: With the bytes copied and the likely cure.
@@ -83,21 +117,29 @@ def assert_in_place(fn: Callable[..., Any], *args: Any) -> None:
         >>> buffer = Buffer(1000)
         >>> assert_in_place(buffer.add, buffer.init(0.0), 1.0)
     """
-    holders = [i for i, arg in enumerate(args) if _states(arg)]
-    jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn, donate_argnums=holders)
-    lowered = jitted.lower(*args)
-    sizes = _sizes(_states(args) or _states(lowered.out_info))
-    if not sizes:
+    device = (
+        target if target is None or isinstance(target, jax.Device) else absent_devices(target)[0]
+    )
+    lowered = lowering.lower(fn, args, device)
+    arrays = copies.stores(Program(lowered.as_text(dialect="hlo", debug_info=True)))
+    held = lowering.states((args, lowered.out_info))
+    arrays |= {Array.of(x) for state in held for x in state.bulk}
+    if not arrays:
         raise ValueError("fn neither takes nor returns a buffer's state. Pass it as an argument.")
 
-    copies = []
-    for kind, bits, shape, operation in _INSTRUCTION.findall(lowered.compile().as_text()):
-        elements = math.prod(map(int, shape.split(",")))
-        if (kind, int(bits), elements) in sizes:
-            copies.append((operation, elements * int(bits) // 8))
-    if not copies:
+    found = copies.copies(Program(lowered.compile().as_text() or ""), arrays)
+    if not found:
         return
-    kept = any(not x.donated for state in _states(lowered.args_info) for x in state.bulk)
-    cure = _DONATE if kept else _MASK if "select" in dict(copies) else _ORDER
-    nbytes = sum(size for _, size in copies)
-    raise AssertionError(f"The store is copied: {nbytes:,} bytes in {len(copies)} places. {cure}")
+    given = [x for x in jax.tree.leaves(lowered.args_info) if not _xla.is_key(x)]
+    undonated = {Array.of(x) for x in given if not x.donated}
+    if any(copy.operation == "select" for copy in found):
+        cure = _MASK
+    elif any(copy.array in undonated and not copy.in_loop for copy in found):
+        cure = _DONATE
+    else:
+        cure = _ORDER
+    nbytes = sum(copy.array.nbytes for copy in found)
+    where = " inside a loop" if any(copy.in_loop for copy in found) else ""
+    raise AssertionError(
+        f"The store is copied{where}: {nbytes:,} bytes in {len(found)} places. {cure}"
+    )

@@ -10,16 +10,14 @@ def with_fields(state, value, *endings):
     def aged(path, x):
         return jnp.full_like(x, value) if jax.tree_util.keystr(path).endswith(endings) else x
 
-    return jax.tree.map_with_path(aged, state)
-
-
-def with_progress(state, **values):
-    progress = state.store.progress
-    filled = {name: jnp.full_like(getattr(progress, name), x) for name, x in values.items()}
-    return state._replace(store=state.store.with_progress(progress._replace(**filled)))
+    return state.replace(
+        **jax.tree.map_with_path(aged, {"store": state.store, "moments": state.moments})
+    )
 
 
 def with_counters(state, added):
     """An empty state as if each env had added, and cleared, that many steps."""
-    state = with_progress(state, start=jnp.uint32(added))
-    return with_fields(state, jnp.uint32(added), ".cursor.count", ".first")
+    ranks = [f"['{name}'].count" for name in state.store.indexes]
+    return with_fields(
+        state, jnp.uint32(added), ".cursor.count", ".first", ".progress.start", *ranks
+    )

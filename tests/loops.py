@@ -16,6 +16,7 @@ from jaxreplay import (
     Tape,
     Transitions,
     Windows,
+    after,
 )
 
 NUM_ENVS, BATCH_SIZE = 4, 8
@@ -90,6 +91,16 @@ class Loop:
 
     def add_then_sample(self, state, key):
         return self.learn(self.act(state, key), jax.random.fold_in(key, 1))
+
+    def sample_then_add(self, state, key):
+        """The step does not depend on the sample."""
+        batch = self.buffer.sample(state, key, BATCH_SIZE)
+        return self.act(after(state, batch), key), batch
+
+    def warm_up(self, state, key):
+        state = self.act(state, key)
+        learn, wait = (lambda s: self.learn(s, key)), (lambda s: (s, jnp.float32(0)))
+        return jax.lax.cond(self.buffer.can_sample(state), learn, wait, state)
 
     def run(self, state, key, body=None, steps=20):
         return jax.lax.scan(body or self.add_then_sample, state, jax.random.split(key, steps))

@@ -349,3 +349,28 @@ class TestHindsight:
     def test_a_one_step_episode_is_its_own_goal(self, strategy):
         data = draw(*self.make(strategy, stream([1]))).data
         assert (data.obs["desired_goal"] == 1).all() and (data.next_obs["desired_goal"] == 1).all()
+
+
+def test_contents_reads_only_the_fields_asked_for():
+    buffer, item = Buffer(2), {"x": 1, "y": {"z": 2.0}}
+    step = Step(obs=item, reward=3.0)
+    state = buffer.add(buffer.init(step), step)
+    data = buffer.contents(state, fields=["reward", "truncated"]).data
+    assert jax.tree.map(lambda x: x.tolist(), data) == Step(None, reward=[3, 0], truncated=[0, 0])
+    plain = buffer.contents(buffer.add(buffer.init(item), item), fields="y").data
+    assert plain["x"] is None and plain["y"]["z"].tolist() == [2, 0]
+    with pytest.raises(
+        ValueError, match="'obs', 'reward', 'terminated', 'truncated'; got 'action'"
+    ):
+        buffer.contents(state, fields=["action"])
+    with pytest.raises(ValueError, match="no fields"):
+        buffer.contents(buffer.init(0), fields=["reward"])
+
+
+def test_a_states_example_is_fit_for_init():
+    stack = np.zeros((2, 3), np.uint8)
+    buffer = Buffer(4, 2, frames=Frames(2, stacked_input=True))
+    state = buffer.init(Step(stack, jax.random.key(0), 0, first=False, next_obs=stack))
+    assert state.example.obs == jax.ShapeDtypeStruct((2, 3), np.uint8)
+    assert state.example.terminated is None and state.example.first.dtype == bool
+    assert type(buffer.init(state.example)) is type(state)

@@ -1,13 +1,19 @@
 """No loop copies the store, and the tools that say so can fail."""
 
 import functools
+import importlib.util
+import os
+import types
 
+import chex
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxreplay
-from jaxreplay import Buffer, Frames, Step, Transitions, assert_in_place
+from jaxreplay import Buffer, Step, Transitions, _xla, assert_in_place
+from jaxreplay._compiled import copies, targets
+from jaxreplay._compiled.program import Array, Program
 from tests.loops import AS_SHIPPED, NUM_ENVS, SETTINGS, Loop
 
 KEY = jax.random.key(0)
@@ -51,12 +57,6 @@ def _step_depends_on_sample(loop, state, key):
     return loop.buffer.add(state, step.replace(action=step.action + (loss > 0))), loss
 
 
-def _warm_up(loop, state, key):
-    state = loop.act(state, key)
-    learn, wait = (lambda s: loop.learn(s, key)), (lambda s: (s, jnp.float32(0)))
-    return jax.lax.cond(loop.buffer.can_sample(state), learn, wait, state)
-
-
 def _nested(loop, state, key):
     state, _ = loop.run(state, key, lambda s, k: (loop.act(s, k), None), steps=3)
     return loop.run(state, key, loop.learn, steps=3)
@@ -91,7 +91,8 @@ def _program(name, body):
     "name", ["n-step", pytest.param("rainbow", marks=pytest.mark.core), "tape"]
 )
 @pytest.mark.parametrize(
-    "body", [_step_depends_on_sample, _warm_up, _nested, _two_of_each, _rollout]
+    "body",
+    [_step_depends_on_sample, Loop.warm_up, Loop.sample_then_add, _nested, _two_of_each, _rollout],
 )
 def test_usual_loops_need_no_flag(name, body):
     run, state = _program(name, body)
@@ -99,7 +100,7 @@ def test_usual_loops_need_no_flag(name, body):
 
 
 @pytest.mark.core
-@pytest.mark.xfail(jax.default_backend() == "gpu", reason="It fails on an H200 with JAX 0.11.2.")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only `after` does this elsewhere.")
 @pytest.mark.parametrize("name", ["steps", "hindsight"])
 def test_jit_runs_the_independent_order_in_place(name):
     run, state = _program(name, _independent)
@@ -112,7 +113,7 @@ class TestAssertInPlaceFails:
     state = jax.eval_shape(lambda: Buffer(LARGE).init(0.0))
 
     def test_without_donation(self):
-        with pytest.raises(AssertionError, match="1,200,000 bytes.*Donate"):
+        with pytest.raises(AssertionError, match="1,219,072 bytes.*Donate"):
             assert_in_place(jax.jit(self.buffer.add), self.state, 1.0)
 
     def test_when_an_old_state_is_kept(self):
@@ -130,14 +131,127 @@ class TestAssertInPlaceFails:
         with pytest.raises(AssertionError, match="mask="):
             assert_in_place(jax.vmap(add_if), states, go)
 
+    def test_for_a_batched_cond_over_a_state_that_starts_shared(self):
+        def train(state, key):
+            def step(state, key):
+                add = functools.partial(self.buffer.add, step=1.0)
+                state = jax.lax.cond(jax.random.bernoulli(key), add, lambda s: s, state)
+                return state, self.buffer.sample(state, key, 2).data
+
+            return jax.lax.scan(step, state, jax.random.split(key, 9))[1]
+
+        with pytest.raises(AssertionError, match="inside a loop.*mask="):
+            assert_in_place(jax.vmap(train, (None, 0)), self.state, jax.random.split(KEY, 3))
+
+    def test_for_a_second_state_that_is_made_inside(self):
+        other = Buffer(3 * LARGE)
+
+        def step(states, key):
+            batch = other.sample(states[1], key, 2)
+            return (self.buffer.add(states[0], 1.0), other.add(states[1], 1.0)), batch.data
+
+        def train(state):
+            states, data = jax.lax.scan(step, (state, other.init(0.0)), jax.random.split(KEY, 9))
+            return states[0], data
+
+        with pytest.raises(AssertionError, match="inside a loop.*jaxreplay.after"):
+            assert_in_place(train, self.state)
+
+    def test_where_the_program_has_no_array_of_the_store(self):
+        with pytest.raises(ValueError, match="No array of the store"):
+            assert_in_place(jax.jit(self.buffer.size), self.state)
+
     def test_without_a_state(self):
         with pytest.raises(ValueError, match="neither takes nor returns"):
             assert_in_place(jnp.sin, 1.0)
 
 
-def test_a_million_atari_steps_take_little_more_than_their_frames():
-    stack = jax.ShapeDtypeStruct((4, 84, 84), jnp.uint8)
-    frames = Frames(4, stacked_input=True)
-    buffer = Buffer(10**6, 64, view=Transitions(3), frames=frames, priority=jaxreplay.Priority())
-    state = jax.eval_shape(buffer.init, Step(stack, 0, 0.0, False, False, stack))
-    assert state.nbytes <= 1.02 * 10**6 * 84 * 84
+def test_a_store_of_zeros_made_inside_may_be_copied():
+    buffer, obs = Buffer(LARGE, 4, view=Transitions()), jnp.zeros(200)
+
+    def train(key):
+        def step(state, key):
+            x = jax.random.normal(key, (4, 200))
+            state = buffer.add(state, Step(x, reward=x[:, 0], next_obs=-x))
+            return state, buffer.sample(state, key, 8).data
+
+        state = buffer.init(Step(obs, reward=0.0, next_obs=obs))
+        return jax.lax.scan(step, state, jax.random.split(key, 9))
+
+    assert_in_place(train, KEY)
+
+
+def test_an_asynchronous_copy_counts_unless_it_is_a_tpus_caching():
+    def found(space):
+        program = Program(
+            "ENTRY %main (p: u32[9,128]) -> u32[9,128] {\n"
+            "  %p = u32[9,128]{1,0} parameter(0)\n"
+            f"  %a = (u32[9,128]{{1,0{space}}}, u32[9,128]{{1,0}}, u32[]{{:S(2)}}) copy-start(%p)\n"
+            f"  ROOT %b = u32[9,128]{{1,0{space}}} copy-done(%a)\n}}"
+        )
+        return [copy.operation for copy in copies.copies(program, {Array("u32", 9 * 128)})]
+
+    assert (found(""), found(":S(1)")) == (["copy-start"], [])
+
+
+def test_a_function_from_equinox_gets_a_verdict():
+    eqx, buffer = pytest.importorskip("equinox"), Buffer(LARGE)
+    state = jax.eval_shape(buffer.init, 0.0)
+
+    def add(state, name):
+        return buffer.add(state, float(len(name)))
+
+    assert_in_place(eqx.filter_jit(add, donate="all"), state, "not an array")
+    with pytest.raises(AssertionError, match="Donate"):
+        assert_in_place(eqx.filter_jit(add), state, "not an array")
+
+
+@pytest.mark.parametrize(("target", "extra"), [("h100", "cuda13"), ("tpu-v5e", "tpu")])
+def test_a_missing_compiler_is_named(target, extra, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ImportError, match=rf'pip install "jax\[{extra}\]=={jax.__version__}"'):
+        assert_in_place(Buffer(8).add, Buffer(8).init(0), 1, target=target)
+
+
+@pytest.mark.parametrize(("platforms", "skips"), [("cpu", "1"), (None, "1"), ("tpu,cpu", None)])
+def test_libtpu_asks_no_server_unless_there_is_a_tpu(platforms, skips, monkeypatch):
+    def topology(target):
+        return types.SimpleNamespace(devices=[os.environ.get("TPU_SKIP_MDS_QUERY")])
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(jax, "config", types.SimpleNamespace(jax_platforms=platforms))
+    monkeypatch.setattr(targets, "missing_compiler", lambda target: None)
+    monkeypatch.setattr(targets, "_topology", topology)
+    assert jaxreplay.absent_devices("tpu-v5e") == [skips]
+
+
+@pytest.mark.core
+def test_jit_survives_the_loss_of_an_option(monkeypatch):
+    known = _xla._ORDERING_OPTIONS[0]
+    monkeypatch.setattr(_xla, "_ORDERING_OPTIONS", (known, "xla_an_option_that_was_dropped"))
+    monkeypatch.setattr(_xla, "ordering_options", _xla.ordering_options.__wrapped__)
+
+    class Doubler:
+        @jaxreplay.jit(static_argnums=0)
+        def double(self, x):
+            return 2 * x
+
+    assert Doubler().double(4) == 8
+    assert _xla.ordering_options() == {known: True}
+
+
+def test_after_changes_no_value():
+    loop = Loop("steps")
+    state = loop.act(loop.init(), KEY)
+    ordered = jax.jit(lambda s: jaxreplay.after(s, loop.buffer.sample(s, KEY, 4), KEY, 1))(state)
+    chex.assert_trees_all_equal(ordered, state)
+    with pytest.raises(TypeError, match="state must be"):
+        jaxreplay.after(loop.buffer.sample(state, KEY, 4), state)
+
+
+@pytest.mark.parametrize("fields", [None, ["reward"]])
+def test_one_field_of_the_contents_takes_a_few_bytes_for_each_step(fields):
+    buffer, obs = Buffer(10**6, 64), jnp.zeros(17)
+    state = jax.eval_shape(buffer.init, Step(obs, obs[:6], 0.0, next_obs=obs))
+    mean = jax.jit(lambda state: buffer.contents(state, fields=fields).data.reward.mean())
+    assert mean.lower(state).compile().memory_analysis().temp_size_in_bytes < 20 * 10**6

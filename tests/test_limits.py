@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 
 from jaxreplay import Buffer, Normalize, Priority, Step, StepId, Tape, Transitions, Windows
-from tests.counters import with_fields, with_progress
+from tests.counters import with_fields
 from tests.model.comparing import assert_frequencies
 
 KEY = np.uint32([0, 1])
@@ -72,7 +72,7 @@ class TestNormalize:
 
 def test_an_endless_episode_outlives_its_timestep():
     buffer = Buffer(12, view=(Windows(3, stride=2), Windows(3, episodes="pad")))
-    state = with_progress(buffer.init(0), timestep=2**31 - 7)
+    state = with_fields(buffer.init(0), 2**31 - 7, ".timestep")
     for part in np.arange(12).reshape(3, 4):
         state = buffer.extend(state, part)
     batch = jax.device_get(buffer.sample(state, KEY, 256))

@@ -32,7 +32,7 @@ def public_api():
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if value is State:
-                yield path
+                yield from (path, f"{path}.example", f"{path}.nbytes")
                 continue
             yield f"{path}{_signature(value)}"
             for member, method in _members(value).items() if inspect.isclass(value) else ():

@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxreplay import Buffer, Step, Transitions
+from jaxreplay import Buffer, Step, Transitions, Windows
 from tests.loops import BATCH_SIZE, NUM_ENVS, SETTINGS, Loop
 
 KEY = jax.random.key(0)
@@ -147,6 +147,16 @@ assert len(jax.devices("cpu")) == 3
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def _through(tool, tree, target, folder):
+    if tool == "flax":
+        serialization = pytest.importorskip("flax.serialization")
+        return serialization.from_bytes(target, serialization.to_bytes(tree))
+    with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "run", tree)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "run", target)
+
+
 class TestRawState:
     """The state goes wherever a train state goes."""
 
@@ -170,17 +180,33 @@ class TestRawState:
             size = subprocess.check_output([sys.executable, "-c", program], stdin=file)
         assert int(size) == self.loop.buffer.size(tree["replay"])
 
-    def test_flax_serialization(self, tree):
-        serialization = pytest.importorskip("flax.serialization")
+    @pytest.mark.parametrize("tool", ["flax", "orbax"])
+    def test_a_checkpoint(self, tool, tree, tmp_path):
         target = {"params": jnp.zeros(2), "replay": self.loop.init()}
-        self.check(serialization.from_bytes(target, serialization.to_bytes(tree)), tree)
+        self.check(_through(tool, tree, target, tmp_path), tree)
 
-    def test_orbax(self, tree, tmp_path):
-        with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
-            checkpointer.save(tmp_path / "run", tree)
-            checkpointer.wait_until_finished()
-            target = {"params": jnp.zeros(2), "replay": self.loop.init()}
-            self.check(checkpointer.restore(tmp_path / "run", target), tree)
+    @pytest.mark.parametrize("tool", ["flax", "orbax"])
+    @pytest.mark.parametrize("views", [(Transitions(), Transitions(3)), (Windows(4), Windows(8))])
+    def test_another_layout_of_the_same_shapes_is_refused(self, tool, views, tmp_path):
+        step = Step(0.0, reward=0.0, next_obs=0.0)
+        saved, target = (Buffer(64, 4, view=view).init(step) for view in views)
+        chex.assert_trees_all_equal_shapes(*map(jax.tree.leaves, (saved, target)))
+        with pytest.raises(ValueError, match="jaxreplay_layout"):
+            _through(tool, saved, target, tmp_path)
+
+    @pytest.mark.parametrize("tool", ["flax", "orbax"])
+    def test_a_state_of_version_0_1_is_refused(self, tool, tmp_path):
+        old = {"store": {"arrays": (jnp.zeros((8, 3), jnp.uint32),)}, "writes": jnp.zeros(1)}
+        with pytest.raises(ValueError, match="arrays"):
+            _through(tool, old, Buffer(8).init(0), tmp_path)
+
+    def test_a_pickle_of_version_0_1_or_of_another_revision_is_refused(self):
+        with pytest.raises(ValueError, match="jaxreplay 0.1.*jaxreplay.save"):
+            pickle.loads(b"cjaxreplay._core.state\n_restore\n.")
+        state = Buffer(8).init(0)
+        pickled = pickle.dumps(state).replace(b"jaxreplay_layout_2", b"jaxreplay_layout_3")
+        with pytest.raises(ValueError, match="another layout.*jaxreplay.save"):
+            Buffer(8).size(pickle.loads(pickled))
 
     def test_nnx_module(self):
         nnx, buffer = pytest.importorskip("flax.nnx"), Buffer(4)

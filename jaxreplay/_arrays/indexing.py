@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreplay._xla import is_key, once
+
 
 def signed(difference: Array) -> Array:
     """Reads the difference of two wrapping uint32 counters as an int32."""
@@ -15,16 +17,6 @@ def signed(difference: Array) -> Array:
 
 def unsigned(x: Array) -> Array:
     return x.astype(jnp.uint32)
-
-
-def once(x: Array) -> Array:
-    """Returns the integers `x` unchanged, but makes XLA compute them once for all their users.
-
-    XLA repeats a chain of cheap operations, such as a whole cipher, inside every kernel that
-    uses its result. It does not repeat a division, and this one, by 1, vanishes once compiled.
-    (`optimization_barrier` is removed before kernels are formed, up to JAX 0.10.)
-    """
-    return lax.div(x, (x & 1) | 1)
 
 
 def iota(shape: tuple[int, ...], axis: int = 0) -> Array:
@@ -41,10 +33,6 @@ def take(array: Array, index: Array) -> Array:
 def align(x: Array, like: Array) -> Array:
     """Appends axes to `x` until it has the rank of `like`."""
     return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def zero_unless(mask: Array, tree: Any) -> Any:

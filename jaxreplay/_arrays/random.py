@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._arrays.indexing import is_key, once, signed, unsigned
+from jaxreplay._arrays.indexing import signed, unsigned
+from jaxreplay._xla import is_key, once
 
 # Keeps these counters apart from those that `jax.random.split` runs through the same cipher.
 _FIRST_STREAM = 0x5245504C

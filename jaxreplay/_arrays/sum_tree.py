@@ -1,82 +1,101 @@
 """A tree of float32 sums, for drawing leaves in proportion to their values.
 
-A tree is a tuple of flat levels, leaves first; the last holds the root's children. A sum is always
-recomputed from its children, in one fixed order. So errors never build up, and equal leaves give an
-equal tree, whatever the updates that led there.
+A tree is a tuple of levels, leaves first. They hold the floats as bits, which sort as those do from
+0 up. The small levels near the root are not kept: each would cost a kernel at every assignment, so
+they are summed when they are needed. A sum is always recomputed from its children, in one fixed
+order. So errors never build up, and equal leaves give an equal tree, whatever led there.
 """
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._arrays.control import after
-from jaxreplay._arrays.indexing import once, take
+from jaxreplay import _xla
 from jaxreplay._arrays.random import Random
 
-FAN_OUT = 8
+FAN_OUT = 16
+_LARGEST_NOT_KEPT = 256
 
 Tree = tuple[Array, ...]
 
 
 def zeros(leaves: int) -> Tree:
-    rows = [-(-leaves // FAN_OUT)]
-    while rows[-1] > 1:
+    rows = [leaves // _xla.ROW + 1]
+    while rows[-1] * _xla.ROW > FAN_OUT * _LARGEST_NOT_KEPT:
         rows.append(-(-rows[-1] // FAN_OUT))
-    return tuple(jnp.zeros(n * FAN_OUT, jnp.float32) for n in rows)
+    return tuple(jnp.zeros((n, _xla.ROW), jnp.uint32) for n in rows)
+
+
+def _floats(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _bits(floats: Array) -> Array:
+    return lax.bitcast_convert_type(floats, jnp.uint32)
+
+
+def _running_sums(children: Array) -> list[Array]:
+    return list(itertools.accumulate(_floats(children)[..., child] for child in range(FAN_OUT)))
 
 
 def _children(level: Array, node: Array) -> Array:
-    """`[N, FAN_OUT]`. No reshape, since XLA copies a level that a `cond` sees in two shapes."""
-    if len(level) == FAN_OUT:
-        return jnp.broadcast_to(level, (len(node), FAN_OUT))
-    dimensions = lax.GatherDimensionNumbers((1,), (), (0,))
-    return lax.gather(level, node[:, None] * FAN_OUT, dimensions, (FAN_OUT,), mode="clip")
+    return _xla.gather(level, node, FAN_OUT, 0, FAN_OUT, "fused")
 
 
-def _running_sums(rows: Array) -> list[Array]:
-    return list(itertools.accumulate(rows[..., child] for child in range(FAN_OUT)))
+def _above(level: Array) -> Array:
+    sums = _bits(_running_sums(level.reshape(-1, FAN_OUT))[-1])
+    return jnp.pad(sums, (0, -len(sums) % _xla.ROW)).reshape(-1, _xla.ROW)
+
+
+def _all_levels(tree: Tree) -> list[Array]:
+    """Up to the root's children, which are `[FAN_OUT]`."""
+    levels, nodes = list(tree), tree[-1].size
+    while nodes > FAN_OUT:
+        levels.append(_above(levels[-1]))
+        nodes = -(-nodes // FAN_OUT)
+    return [*levels[:-1], levels[-1][0, :FAN_OUT]]
 
 
 def total(tree: Tree) -> Array:
-    return _running_sums(tree[-1])[-1]
+    return _running_sums(_all_levels(tree)[-1])[-1]
 
 
-def values(tree: Tree, leaf: Array) -> Array:
-    return take(tree[0], leaf)
+def values(tree: Tree, leaf: Array, how: _xla.Reading = "scattered") -> Array:
+    return _floats(_xla.gather(tree[0], leaf.ravel(), 1, 0, 1, how)).reshape(leaf.shape)
 
 
 def assign(tree: Tree, leaf: Array, value: Array, live: Array, *, largest: bool = False) -> Tree:
     """Sets the `[N]` leaves that are `live`. Duplicates must agree, unless the `largest` wins."""
-    # The root depends on every read that the last assignment made.
-    node = once(after(jnp.where(live, leaf, len(tree[0])), tree[-1]))
-    leaves = tree[0].at[node].set(jnp.zeros_like(value) if largest else value, mode="drop")
-    levels = [leaves.at[node].max(value, mode="drop") if largest else leaves]
-
-    # A dead entry redoes the last sum of each level, which does no harm.
-    node = jnp.minimum(node, len(leaves) - 1)
+    # The top level depends on every read that the last assignment made.
+    node = _xla.once(_xla.after(jnp.where(live, leaf, -1), tree[-1]))
+    with jax.named_scope(_xla.STORE_SCOPE):
+        repeats: _xla.Repeats = "largest" if largest else "agree"
+        levels = [_xla.scatter(tree[0], node, 1, 0, _bits(value)[:, None], repeats)]
     for level in tree[1:]:
         node, below = node >> (FAN_OUT.bit_length() - 1), levels[-1]
-        if len(below) <= 2 * FAN_OUT * len(node):  # Cheaper to redo the level than to pick from it.
-            sums = _running_sums(below.reshape(-1, FAN_OUT))[-1]
-            levels.append(jnp.pad(sums, (0, len(level) - len(sums))))
+        if len(levels) > 1 and level.size <= 2 * len(node):  # Cheaper to redo than to pick from.
+            levels.append(_above(below))
         else:
-            sums = _running_sums(_children(below, node))[-1]
-            levels.append(level.at[node].set(sums, mode="drop"))
+            sums = _bits(_running_sums(_children(below, node))[-1])[:, None]
+            level = _xla.written_once_more(level, node, sums)
+            levels.append(_xla.scatter(level, node, 1, 0, sums, "agree"))
     return tuple(levels)
 
 
-def draw(tree: Tree, random: Random, size: int) -> tuple[Array, Array]:
-    """Draws `[size]` leaves, and returns them with their values.
+def draw(tree: Tree, random: Random, size: int) -> tuple[Array, Array, Array]:
+    """Draws `[size]` leaves, and returns them with their values and the sum of all.
 
     Each level gets a fraction of its own, since one float32 cannot tell 2**24 leaves apart.
     """
-    fractions = jnp.concatenate(random.fractions((-(-len(tree) // 2), size)))
-    node = jnp.zeros(size, jnp.int32)
-    for level, fraction in zip(reversed(tree), fractions, strict=False):
-        *sums, whole = _running_sums(_children(level, node))
+    levels = _all_levels(tree)
+    fractions = jnp.concatenate(random.fractions((-(-len(levels) // 2), size)))
+    node, root = jnp.zeros(size, jnp.int32), _xla.for_each_row(levels[-1], fractions[0])
+    for level, fraction in zip(reversed(levels), fractions, strict=False):
+        *sums, whole = _running_sums(root if level.ndim == 1 else _children(level, node))
         # Stopping short of the whole means that rounding cannot lead to an empty child.
         passed = [(part <= fraction * whole) & (part < whole) for part in sums]
         child = sum((p.astype(jnp.int32) for p in passed), jnp.zeros_like(node))
-        node = once(node * FAN_OUT + child)
-    return node, values(tree, node)
+        node = _xla.once(node * FAN_OUT + child)
+    return node, values(tree, node), _running_sums(root)[-1]

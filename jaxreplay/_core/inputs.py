@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay import _arguments
 from jaxreplay._arrays.random import key_words
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._core.plan import Plan
 from jaxreplay._core.state import Layout, State
 from jaxreplay._step import PyTree, Step, StepId
 from jaxreplay._store.casting import Leaf, cast, cast_flag, leaf_of
+from jaxreplay._store.schema import field_names
 from jaxreplay._views.view import View
 
 
@@ -27,9 +29,11 @@ def layout_of(plan: Plan, state: Any, shards: int = 1) -> Layout:
             "state comes from a Buffer with another capacity, num_envs, view or option. Use that "
             "buffer, or move the data with jaxreplay.save and jaxreplay.load."
         )
-    if state.store.size.shape != (plan.ring.num_envs * shards,):
+    *batch, words, _ = state.parts.counters.shape
+    envs = (*batch, plan.ring.num_envs * words // state.layout.counter_words)
+    if envs != (plan.ring.num_envs * shards,):
         raise ValueError(
-            f"state holds envs of shape {state.store.size.shape}, expected "
+            f"state holds envs of shape {envs}, expected "
             f"{(plan.ring.num_envs * shards,)}. Call the method under jax.vmap for a batch of "
             "states, and through its ShardedBuffer for a sharded one."
         )
@@ -115,6 +119,20 @@ def shifts(id: Any, offset: Any) -> tuple[StepId, Any]:
             f"{id.env.shape}. Give a scalar, or one value for each id."
         ) from None
     return jax.tree.map(lambda x: jnp.broadcast_to(x, shape), (id, offset))
+
+
+def fields(layout: Layout, given: Any) -> frozenset[str] | None:
+    if given is None:
+        return None
+    names = _arguments.several("fields", given, str, '"reward"')
+    example = layout.given.example
+    if not layout.given.plain:
+        example = example.replace(terminated=False, truncated=False)
+    if not (known := field_names(example)):
+        raise ValueError("The item is one array, which has no fields. Leave fields out.")
+    for name in names:
+        _arguments.choice("Each of fields", name, tuple(known))
+    return frozenset(names)
 
 
 def read_key(view: View, key: Any) -> Any:

@@ -17,6 +17,7 @@ from jaxreplay._sample import Sample
 from jaxreplay._step import PyTree, StepId, valid_where
 from jaxreplay._store.reader import FrameSource, Reader
 from jaxreplay._store.rule import Rule
+from jaxreplay._store.schema import only_fields
 from jaxreplay._views.steps import Steps
 from jaxreplay._views.view import View
 
@@ -46,9 +47,9 @@ def mass(state: State, source: Source) -> Array:
     return uniform.total(state.anchors(source.rule).span).astype(jnp.float32)
 
 
-def _priority(state: State, source: Source, id: StepId) -> Array:
+def _priority(state: State, source: Source, id: StepId, bulk: bool = False) -> Array:
     """The priority of each id, or 0 if it is no anchor."""
-    anchors = state.anchors(source.rule)
+    anchors = state.anchors(source.rule)._replace(bulk=bulk)
     rank, valid = anchors.rank(id)
     if source.prioritised and state.priorities:
         return zero_unless(valid, state.priorities.of(anchors, id.env, rank))
@@ -75,13 +76,13 @@ def _assemble(
     }
 
 
-def _chances(state: State, source: Source, priority: Array, beta: Any) -> dict[str, Any]:
+def _chances(source: Source, priority: Array, total: Array, beta: Any) -> dict[str, Any]:
     valid, weight = priority > 0, jnp.ones_like(priority)
     if source.prioritised:
         weight = importance(
             priority, jnp.where(valid, priority, jnp.inf).min(initial=jnp.inf), beta
         )
-    return zero_unless(valid, {"probability": priority / mass(state, source), "weight": weight})
+    return zero_unless(valid, {"probability": priority / total, "weight": weight})
 
 
 @functools.partial(jax.jit, static_argnames=("batch_size", "source"), inline=True)
@@ -89,14 +90,14 @@ def sample(
     state: State, key: Array, batch_size: int, view: View, source: Source, beta: Any
 ) -> Sample:
     anchors, random = state.anchors(source.rule), Random(key)
-    valid = jnp.broadcast_to(uniform.total(anchors.span) > 0, (batch_size,))
     if source.prioritised and state.priorities:
-        anchor, priority = state.priorities.draw(anchors, random, batch_size)
+        anchor, priority, total = state.priorities.draw(anchors, random, batch_size)
     else:
         anchor = anchors.select(*uniform.draw(anchors.span, random, (batch_size,)))
-        priority = valid.astype(jnp.float32)
-    fields = _assemble(_reader(state, source.normalize), view, anchor, valid, random)
-    return Sample(**fields, **_chances(state, source, priority, beta))
+        total = mass(state, source)
+        priority = jnp.broadcast_to(total > 0, (batch_size,)).astype(jnp.float32)
+    fields = _assemble(_reader(state, source.normalize), view, anchor, priority > 0, random)
+    return Sample(**fields, **_chances(source, priority, total, beta))
 
 
 @functools.partial(jax.jit, static_argnames="source", inline=True)
@@ -107,22 +108,24 @@ def read(
     priority = _priority(state, source, id)
     random = Random(jnp.zeros(2, jnp.uint32) if key is None else key)
     fields = _assemble(_reader(state, source.normalize), view, id, priority > 0, random)
-    flat = Sample(**fields, **_chances(state, source, priority, beta))
+    flat = Sample(**fields, **_chances(source, priority, mass(state, source), beta))
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), flat)
 
 
-@functools.partial(jax.jit, static_argnames="source", inline=True)
-def contents(state: State, source: Source) -> Sample:
+@functools.partial(jax.jit, static_argnames=("source", "fields"), inline=True)
+def contents(state: State, source: Source, fields: frozenset[str] | None) -> Sample:
     store = state.layout.store
     age = state.store.size[None] - iota((store.ring.capacity, store.ring.num_envs))
     id, held = store.at_age(state.store, age), age > 0
-    reader, unused = Reader(store, state.store), Random(jnp.zeros(2, jnp.uint32))
-    priority = _priority(state, source, id)
+    reader, unused = Reader(store, state.store, bulk=True), Random(jnp.zeros(2, jnp.uint32))
+    priority = _priority(state, source, id, bulk=True)
     held_steps = Sample(
         **_assemble(reader, Steps(), id, held, unused),
         probability=zero_unless(priority > 0, priority / mass(state, source)),
         weight=held.astype(jnp.float32),
     )
+    if fields is not None:  # XLA drops the reads of the others.
+        held_steps = held_steps._replace(data=only_fields(held_steps.data, fields))
     return held_steps if state.layout.env_axis else jax.tree.map(lambda x: x[:, 0], held_steps)
 
 
@@ -144,6 +147,11 @@ def shift(state: State, id: StepId, offset: Array) -> StepId:
 @functools.partial(jax.jit, static_argnames="rule", inline=True)
 def num_anchors(state: State, rule: Rule) -> Array:
     return uniform.total(state.anchors(rule).span)
+
+
+@functools.partial(jax.jit, inline=True)
+def size(state: State) -> Array:
+    return state.store.size.sum(dtype=jnp.int32)
 
 
 def normalize_obs(state: State, obs: PyTree, normalize: Normalize) -> PyTree:

@@ -23,7 +23,7 @@ Arrays = dict[str, Any]
 
 def counters(state: State) -> Arrays:
     """What is known of each env besides its steps: `[E, ...]` arrays."""
-    now = jax.device_get(state.store._replace(arrays=(), indexes={}, frames=None))
+    now = jax.device_get(state.store._replace(arrays={}))
     progress = now.progress
     found = {
         "added": now.wraps.astype(np.int64) << 32 | now.cursor.count.astype(np.int64),
@@ -81,10 +81,9 @@ def start(layout: Layout, saved: Arrays, first: Any) -> State:
     now = state.store._replace(cursor=cursor, wraps=(first >> 32).astype(np.uint32))
     if (rule := layout.prioritised) and rule.has_holes and "anchors_before" in saved:
         # Draws follow the order of the tree's leaves, so those must lie where they did.
-        index = now.indexes[name := layout.store.name(rule)]
-        cursor = ring.advance(index.cursor, jnp.asarray(saved["anchors_before"] % ring.capacity))
-        now.indexes[name] = index._replace(cursor=cursor)
-    return state._replace(store=now)
+        name, before = layout.store.name(rule), saved["anchors_before"] % ring.capacity
+        now.indexes[name] = ring.advance(now.indexes[name], jnp.asarray(before))
+    return state.replace(store=now)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -92,7 +91,7 @@ def append(state: State, block: dict[str, Any], added: Array, decay: Any) -> Sta
     """Appends `added[e]` of `[T, E]` saved steps. It runs no hooks and sets no priorities."""
     store, now, moments = state.layout.store, state.store, state.moments
     timestep = jnp.where(added > 0, block["timestep"][0] - 1, now.progress.timestep)
-    now = now.with_progress(now.progress._replace(timestep=timestep))
+    now = now._replace(progress=now.progress._replace(timestep=timestep))
     pending = now.progress.open_steps(now.size) + added
     given = Step(**{name: block.get(name) for name in Step._fields})
     now = store.append(now, given, added, block.get("return_to_go"))
@@ -100,7 +99,7 @@ def append(state: State, block: dict[str, Any], added: Array, decay: Any) -> Sta
         now = return_to_go.fill(store, now, pending, decay, block["timestep"].size)
     if moments is not None:
         moments = normalize.observe(moments, given.obs, iota(block["timestep"].shape) < added[None])
-    return state._replace(store=now, moments=moments)
+    return state.replace(store=now, moments=moments)
 
 
 def finish(state: State, saved: Arrays, saved_totals: Arrays) -> State:
@@ -119,7 +118,7 @@ def finish(state: State, saved: Arrays, saved_totals: Arrays) -> State:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _finish(state: State, progress: Progress, saved: dict[str, Array]) -> State:
-    now = anchors.refresh(state.layout.store, state.store.with_progress(progress))
+    now = anchors.refresh(state.layout.store, state.store._replace(progress=progress))
     priorities, moments = state.priorities, list(state.moments or ())
     if priorities is not None and "largest_priority" in saved:
         ignored = saved["ignored_priorities"].sum(keepdims=True, dtype=jnp.uint32)
@@ -134,7 +133,7 @@ def _finish(state: State, progress: Progress, saved: dict[str, Array]) -> State:
             one = len(parts.count.value) == 1
             moments[i] = parts if one else parts.pooled(lambda x: x.sum(0, keepdims=True))
     writes = saved["writes"].max(keepdims=True) if "writes" in saved else None
-    return state._replace(
+    return state.replace(
         store=now, priorities=priorities, moments=tuple(moments) or None, writes=writes
     )
 
@@ -148,6 +147,6 @@ def prioritise(state: State, first: Array, added: Array, priority: Array) -> Sta
     flat = jax.tree.map(
         jnp.ravel, (StepId(env, first[None] + unsigned(t)), priority, t < added[None])
     )
-    return state._replace(
+    return state.replace(
         priorities=state.priorities.assign(state.anchors(state.layout.prioritised), *flat)
     )

@@ -106,7 +106,7 @@ def tally(state: State) -> dict[str, Any]:
     """What `Stats` is made from. Every array has a leading axis that devices can share."""
     store, now = state.layout.store, state.store
     age = iota((store.ring.capacity, store.ring.num_envs)) + 1
-    row = Reader(store, now).row(store.at_age(now, age), ["reward"])
+    row = Reader(store, now, bulk=True).row(store.at_age(now, age), ["reward"])
     held, finished = age <= now.size[None], age > now.progress.open_steps(now.size)[None]
     return {
         "size": now.size,

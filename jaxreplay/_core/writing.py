@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._arrays.control import after, vary_like
 from jaxreplay._arrays.indexing import as_bits, count, from_bits, iota, running_sum, take
 from jaxreplay._core.state import State
 from jaxreplay._options import normalize, return_to_go
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import anchors
+from jaxreplay._store.anchors import Anchors
 from jaxreplay._store.store import StoreState
+from jaxreplay._xla import after, vary_like
 
 Hooks = tuple[EpisodeHook, ...]
 
@@ -43,7 +44,7 @@ def _advance(
     pending = now.progress.open_steps(now.size)
     if cut is not None:
         now = _run_hooks(state, hooks, store.cut(now, cut), pending)
-    after_cut = state._replace(store=now)
+    after_cut = now
     if steps is not None:
         steps = layout.frames._newest(steps, 2) if layout.frames else steps
         episode = now.progress.open_steps(now.size) + added
@@ -54,13 +55,13 @@ def _advance(
     if store.has_returns:
         now = return_to_go.fill(store, now, pending + added, decay, length * len(added))
 
-    new = state._replace(store=anchors.refresh(store, now), moments=moments)
-    if state.priorities is None or (rule := layout.prioritised) is None:
-        return new
-    old = state.anchors(rule).span
-    old = old._replace(count=after(old.count, steps, cut))
-    settled = after_cut.anchors(rule).cursor.count
-    return new._replace(priorities=state.priorities.follow(old, settled, new.anchors(rule), length))
+    now, priorities = anchors.refresh(store, now), state.priorities
+    if priorities is not None and (rule := layout.prioritised):
+        old = state.anchors(rule).span
+        old = old._replace(count=after(old.count, steps, cut))
+        settled = Anchors(store, after_cut, rule).cursor.count
+        priorities = priorities.follow(old, settled, Anchors(store, now, rule), length)
+    return state.replace(store=now, moments=moments, priorities=priorities)
 
 
 def _append(state: State, steps: Step, added: Array, decay: Any, hooks: Hooks) -> State:
@@ -95,7 +96,8 @@ def extend(state: State, steps: Step, mask: Array | None, decay: Any, hooks: Hoo
     if mask is not None:  # Each env's unmasked steps move to the front.
         env = iota(mask.shape, 1)
         target = jnp.where(mask, running_sum(mask) - 1, length)
-        source = jnp.zeros_like(env).at[target, env].set(iota(mask.shape), mode="drop")
+        source = jnp.zeros((length + 1, num_envs), jnp.int32).at[target, env].set(iota(mask.shape))
+        source = source[:length]
 
     bits = as_bits(steps)
 
@@ -128,9 +130,9 @@ def clear(state: State, keep_stats: bool) -> State:
     if priorities is not None:
         priorities = priorities._replace(tree=jax.tree.map(jnp.zeros_like, priorities.tree))
     if not keep_stats:
-        now = now.with_progress(now.progress.without_stats())
+        now = now._replace(progress=now.progress.without_stats())
         moments = jax.tree.map(jnp.zeros_like, moments)
-    return state._replace(store=now, priorities=priorities, moments=moments)
+    return state.replace(store=now, priorities=priorities, moments=moments)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -143,7 +145,7 @@ def write(state: State, id: StepId, values: dict[str, Any]) -> State:
     is_last = jnp.ones_like(held).at[order[:-1]].set(slot[:-1] != slot[1:], unique_indices=True)
     mask = (held & is_last).reshape(id.env.shape)
     writes = None if state.writes is None else state.writes + 1
-    return state._replace(store=store.overwrite(state.store, id, mask, values), writes=writes)
+    return state.replace(store=store.overwrite(state.store, id, mask, values), writes=writes)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -151,4 +153,4 @@ def update_priorities(state: State, anchor: StepId, values: Array, alpha: Any, e
     assert state.priorities is not None and state.layout.prioritised is not None
     anchor, values = jax.tree.map(jnp.ravel, (anchor, values))
     anchors = state.anchors(state.layout.prioritised)
-    return state._replace(priorities=state.priorities.update(anchors, anchor, values, alpha, eps))
+    return state.replace(priorities=state.priorities.update(anchors, anchor, values, alpha, eps))

@@ -12,13 +12,14 @@ from jax import Array
 
 from jaxreplay import _arguments
 from jaxreplay._arrays import sum_tree
-from jaxreplay._arrays.control import after, for_each_item
+from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import count, iota, signed, take, unsigned
 from jaxreplay._arrays.random import Random
 from jaxreplay._config import Config
 from jaxreplay._step import StepId
 from jaxreplay._store.anchors import Anchors
 from jaxreplay._store.store import Span
+from jaxreplay._xla import after
 
 # Within these bounds 2**31 priorities have a finite sum, and anchors that are all 0 stay drawable.
 SMALLEST, LARGEST = 2.0**-96, 2.0**96
@@ -70,21 +71,24 @@ class Priorities(NamedTuple):
     def total(self) -> Array:
         return sum_tree.total(self.tree)
 
-    def draw(self, anchors: Anchors, random: Random, size: int) -> tuple[StepId, Array]:
-        """Draws anchors, and returns them with their priorities."""
-        leaf, priority = sum_tree.draw(self.tree, random, size)
-        leaf = after(leaf, priority)  # So an update of these anchors follows that read too.
-        return anchors.select(*anchors.store.ranks.entry(anchors.cursor, leaf)), priority
+    def draw(self, anchors: Anchors, random: Random, size: int) -> tuple[StepId, Array, Array]:
+        """Draws anchors, and returns them with their priorities and the sum of all."""
+        leaf, priority, total = sum_tree.draw(self.tree, random, size)
+        leaf = after(leaf, priority, axes=1)  # So an update of these anchors follows that read too.
+        return anchors.select(*anchors.store.ranks.entry(anchors.cursor, leaf)), priority, total
 
     def of(self, anchors: Anchors, env: Array, rank: Array) -> Array:
-        return sum_tree.values(self.tree, anchors.store.ranks.slot(anchors.cursor, env, rank))
+        leaf = anchors.store.ranks.slot(anchors.cursor, env, rank)
+        return sum_tree.values(self.tree, leaf, "bulk" if anchors.bulk else "scattered")
 
     def assign(self, anchors: Anchors, id: StepId, priority: Array, live: Array) -> "Priorities":
         """Sets the priorities of those `[N]` ids that are `live` and anchors."""
         rank, valid = anchors.rank(id)
         live &= valid
         leaf = anchors.store.ranks.slot(anchors.cursor, id.env, rank)
-        tree = sum_tree.assign(self.tree, after(leaf, priority), priority, live, largest=True)
+        tree = sum_tree.assign(
+            self.tree, after(leaf, priority, axes=1), priority, live, largest=True
+        )
         largest = jnp.maximum(self.largest, jnp.where(live, priority, 0).max(initial=0))
         return self._replace(tree=tree, largest=largest)
 

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._arrays.indexing import iota, locate, once, running_sum, take, unsigned
+from jaxreplay._arrays.indexing import iota, locate, running_sum, take, unsigned
 from jaxreplay._arrays.random import Random
 from jaxreplay._store.store import Span
+from jaxreplay._xla import once
 
 
 def total(span: Span) -> Array:

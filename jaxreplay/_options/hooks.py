@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.control import after, for_each_item
+from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import iota, take, unsigned, zero_unless
 from jaxreplay._config import Config
 from jaxreplay._step import Step, StepId, run_from
@@ -17,6 +17,7 @@ from jaxreplay._store.reader import Reader
 from jaxreplay._store.schema import Schema
 from jaxreplay._store.store import Store, StoreState
 from jaxreplay._store.table import Arrays
+from jaxreplay._xla import after
 
 WRITABLE = ("reward", "action", "extras")
 _STEPS_AT_ONCE = 512
@@ -82,7 +83,7 @@ class EpisodeHook(Config):
         first = state.cursor.count - unsigned(steps)
 
         def visit(arrays: Arrays, env: Array, _: Array, live: Array) -> Arrays:
-            now = state._replace(arrays=arrays)
+            now = state.with_steps(arrays)
             id, reader = (
                 run_from(StepId(env, take(first, env)), self.max_length),
                 Reader(store, now),
@@ -90,8 +91,10 @@ class EpisodeHook(Config):
             mask = iota(id.env.shape, 1) < take(steps, env)[:, None]
             episodes = zero_unless(mask, reader.steps(reader.row(id)))
             values = jax.vmap(lambda *x: self._changes(store.schema, *x))(episodes, mask)
-            return store.overwrite(now, id, mask & live[:, None], values).arrays
+            return store.overwrite(now, id, mask & live[:, None], values).arrays["steps"]
 
         chunk = max(1, min(store.ring.num_envs, _STEPS_AT_ONCE // self.max_length))
-        arrays, done = for_each_item((steps > 0).astype(jnp.int32), chunk, visit, state.arrays)
-        return state._replace(arrays=arrays, size=after(state.size, done))
+        arrays, done = for_each_item(
+            (steps > 0).astype(jnp.int32), chunk, visit, state.arrays["steps"]
+        )
+        return state.with_steps(arrays)._replace(size=after(state.size, done))

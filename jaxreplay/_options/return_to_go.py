@@ -31,15 +31,17 @@ def fill(store: Store, state: StoreState, pending: Array, decay: Any, added: int
     def visit(
         carry: tuple[Arrays, Array], env: Array, back: Array, live: Array
     ) -> tuple[Arrays, Array]:
-        now, id = state._replace(arrays=carry[0]), StepId(env, take(newest, env) - unsigned(back))
+        now, id = state.with_steps(carry[0]), StepId(env, take(newest, env) - unsigned(back))
         row = store.read(now, id, ["end", "reward", "continuation"])
         reward = row["reward"].astype(leaf.dtype)
         kept = against(row.get("continuation", jnp.ones_like(live)).astype(leaf.dtype), reward, 1)
         lost = jnp.where(align(row["end"] == GOES_ON, kept), (1 - kept) + kept * decay, 1)
         returns = discounted_sums(reward, lost, carry[1])
-        return store.overwrite(now, id, live, {"return_to_go": [returns]}).arrays, returns[-1]
+        return store.overwrite(now, id, live, {"return_to_go": [returns]}).arrays["steps"], returns[
+            -1
+        ]
 
     steps = jnp.maximum(jnp.minimum(pending, state.size) - still_open, 0)
-    start = (state.arrays, jnp.zeros(leaf.shape, leaf.dtype))
+    start = (state.arrays["steps"], jnp.zeros(leaf.shape, leaf.dtype))
     (arrays, _), _ = for_each_item(steps, min(max(added, 64), _MOST_AT_ONCE), visit, start)
-    return state._replace(arrays=arrays)
+    return state.with_steps(arrays)

@@ -27,15 +27,18 @@ def split(buffer: Buffer | ShardedBuffer, state: State) -> dict[int, State]:
     """The parts that this process is to save, by their position. Nothing is copied."""
     if not isinstance(buffer, ShardedBuffer):
         return {0: jax.device_put(state)}
-    state, num_envs = jax.device_put(state, buffer._sharding()), buffer._local._plan.ring.num_envs
+    state = jax.device_put(state, buffer._sharding())
 
     def on(device: Any) -> State:
         return jax.tree.map(
             lambda x: next(s.data for s in x.addressable_shards if s.device == device), state
         )
 
-    shards = [shard for shard in state.store.size.addressable_shards if shard.replica_id == 0]
-    return {(shard.index[0].start or 0) // num_envs: on(shard.device) for shard in shards}
+    shards = [shard for shard in state.parts.counters.addressable_shards if shard.replica_id == 0]
+    return {
+        (shard.index[0].start or 0) // state.layout.counter_words: on(shard.device)
+        for shard in shards
+    }
 
 
 def join(buffer: Buffer | ShardedBuffer, build: Callable[[int], State]) -> State:

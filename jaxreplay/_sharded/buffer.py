@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -185,9 +185,10 @@ class ShardedBuffer(Config):
         """As `Buffer.clear`."""
         return self._run(Shard.plain, state, method="clear", keep_stats=keep_stats)
 
-    def contents(self, state: State) -> Sample:
+    def contents(self, state: State, *, fields: Sequence[str] | None = None) -> Sample:
         """As `Buffer.contents`, sharded along `E`."""
-        return self._run(Shard.contents, state, out=1)
+        source, names = self._resolve(state, None)[1], inputs.fields(state.layout, fields)
+        return self._run(Shard.contents, state, out=1, source=source, fields=names)
 
     def read(
         self, state: State, id: StepId, *, view: View | None = None, key: Array | None = None

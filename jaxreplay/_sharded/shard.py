@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._arrays.indexing import blank_unless, is_key, zero_unless
+from jaxreplay._arrays.indexing import blank_unless, zero_unless
 from jaxreplay._arrays.random import Random
 from jaxreplay._buffer import Buffer
 from jaxreplay._core import reading, stats, writing
@@ -17,6 +17,7 @@ from jaxreplay._core.state import State
 from jaxreplay._sample import Sample
 from jaxreplay._step import PyTree, StepId, valid_where
 from jaxreplay._views.view import View
+from jaxreplay._xla import is_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Shard:
         """The state with every device's observation statistics."""
         if state.moments is None:
             return state
-        return state._replace(moments=tuple(m and m.pooled(self._sum) for m in state.moments))
+        return state.replace(moments=tuple(m and m.pooled(self._sum) for m in state.moments))
 
     def _share(self, state: State, source: Source) -> Array:
         """This device's share of the anchors' priorities, over the share of rows that it draws."""
@@ -177,10 +178,10 @@ class Shard:
         new = self._tell_owners(update, split, state, id, values)
         assert new.priorities is not None
         largest = lax.pmax(new.priorities.largest, self.axis)
-        return new._replace(priorities=new.priorities._replace(largest=largest))
+        return new.replace(priorities=new.priorities._replace(largest=largest))
 
-    def contents(self, state: State) -> Sample:
-        return self._shared(self.buffer.contents(state), jnp.float32(1))
+    def contents(self, state: State, *, source: Source, fields: frozenset[str] | None) -> Sample:
+        return self._shared(reading.contents(state, source, fields), jnp.float32(1))
 
     def epoch(self, state: State, key: Array, *, source: Source, rows: int) -> StepId:
         return self._globalise(reading.epoch(state, self._own_key(key), rows, source.rule))

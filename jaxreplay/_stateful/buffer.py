@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -71,7 +71,7 @@ class StatefulBuffer:
         )
         with jax.default_device(device) if device else contextlib.nullcontext():
             state = buffer.init(example)
-        self._device, self._batch_device = state.store.size.device, batch_device
+        self._device, self._batch_device = state.parts.counters.device, batch_device
         self._state, self._layout = jax.device_put(state, self._device), state.layout
         self._staging = Staging(Packing(self._layout.given, buffer._envs))
         self._queue: collections.deque[tuple[Sample, Array, Any]] = collections.deque()
@@ -176,7 +176,7 @@ class StatefulBuffer:
 
     def size(self) -> int:
         """As `Buffer.size`."""
-        return int(np.asarray(self.state.store.size).sum())
+        return int(np.asarray(self.state.parts.counters)[0].sum())
 
     def end_episodes(self, mask: Any = None) -> None:
         """As `Buffer.end_episodes`."""
@@ -187,9 +187,9 @@ class StatefulBuffer:
         self._state = self._in_place.clear(self.state, keep_stats=keep_stats)
         self._queue.clear()
 
-    def contents(self) -> Sample:
+    def contents(self, *, fields: Sequence[str] | None = None) -> Sample:
         """As `Buffer.contents`. It stays on the store's device."""
-        return self.buffer.contents(self.state)
+        return self.buffer.contents(self.state, fields=fields)
 
     def read(self, id: StepId, *, view: View | None = None) -> Sample:
         """As `Buffer.read`."""
@@ -253,7 +253,7 @@ def _remembered(fn: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
 
 def _beside(state: State, tree: PyTree) -> PyTree:
     """Moves arrays to the store's device, and copies NumPy's, which JAX may read later."""
-    device = state.store.size.device
+    device = state.parts.counters.device
 
     def place(x: Any) -> Any:
         if isinstance(x, jax.Array):

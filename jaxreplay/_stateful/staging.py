@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxreplay._arrays.indexing import is_key
 from jaxreplay._step import Step
 from jaxreplay._store.casting import Leaf
 from jaxreplay._store.schema import FLAGS, Schema
 from jaxreplay._store.table import leaf_from_bits
+from jaxreplay._xla import is_key
 
 _MOST_STEPS, _MOST_BYTES = 64, 2**18
 

@@ -18,6 +18,7 @@ class Anchors(NamedTuple):
     store: Store
     state: StoreState
     rule: Rule
+    bulk: bool = False
 
     @property
     def _name(self) -> str:
@@ -26,7 +27,7 @@ class Anchors(NamedTuple):
     @property
     def cursor(self) -> Cursor:
         """The cursor that counts ranks."""
-        return (self.state.indexes[self._name] if self.rule.has_holes else self.state).cursor
+        return self.state.indexes[self._name] if self.rule.has_holes else self.state.cursor
 
     @property
     def span(self) -> Span:
@@ -67,7 +68,9 @@ class Anchors(NamedTuple):
         """The anchor of each rank."""
         if self.rule.has_holes:
             slot = self.store.ranks.slot(self.cursor, env, rank)
-            rank = take(self.state.indexes[self._name].markers, slot)
+            rank = self.store.index_table.read(self.state.arrays[self._name], slot, ["marker"])[
+                "marker"
+            ]
         return StepId(env, rank - self.rule.lag)
 
     def rank(self, id: StepId) -> tuple[Array, Array]:
@@ -75,7 +78,9 @@ class Anchors(NamedTuple):
         marker = moved(id, self.rule.lag)
         rank, valid = marker.step, self.store.holds(self.state, marker)
         if self.rule.has_holes:
-            row = self.store.read(self.state, marker, [self._name, "timestep", "end"])
+            row = self.store.read(
+                self.state, marker, [self._name, "timestep", "end"], bulk=self.bulk
+            )
             ends = row["end"] == TERMINATED, row["end"] == TRUNCATED
             rank, valid = row[self._name], valid & self.rule.marks(rank, row["timestep"], *ends)
         first, total = (take(x, id.env) for x in self.span)

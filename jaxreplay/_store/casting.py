@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._arrays.indexing import is_key
+from jaxreplay._xla import is_key
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,22 +62,6 @@ class Progress(NamedTuple):
         last = Finished(jnp.zeros(shape, dtype), length, number)
         return Progress(length - 1, number, Total.zeros(shape, dtype), length, number, last)
 
-    def pack(self) -> tuple[Array, Array]:
-        """Two arrays in place of nine, each of which would cost a kernel at every add."""
-        last = self.last
-        counts = self.timestep, self.start, self.running_length, self.count, last.length, last.start
-        returns = jnp.stack([*self.running_return, last.episode_return])
-        return jnp.stack([signed(x) for x in counts]), returns
-
-    @staticmethod
-    def unpack(counts: Array, returns: Array) -> "Progress":
-        timestep, start, running_length, episodes, length, last_start = counts
-        last = Finished(returns[2], length, unsigned(last_start))
-        running = Total(returns[0], returns[1])
-        return Progress(
-            timestep, unsigned(start), running, running_length, unsigned(episodes), last
-        )
-
     @property
     def is_open(self) -> Array:
         return self.timestep >= 0

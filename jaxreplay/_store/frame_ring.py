@@ -16,7 +16,6 @@ from jaxreplay._store.table import Arrays, Table
 
 
 class FrameState(NamedTuple):
-    arrays: Arrays
     cursor: Cursor
     size: Array
 
@@ -33,16 +32,22 @@ class FrameRing:
     obs: Field
 
     @functools.cached_property
-    def _table(self) -> Table:
+    def table(self) -> Table:
         return Table(self.ring.slots, (("obs", self.obs), ("owner", Field.single((), jnp.uint32))))
 
     def zeros(self) -> FrameState:
         size = jnp.zeros(self.ring.num_envs, jnp.int32)
-        return FrameState(self._table.zeros(), self.ring.start(), size)
+        return FrameState(self.ring.start(), size)
 
     def append(
-        self, state: FrameState, steps: Step, number: Array, opens: Array, live: Array
-    ) -> tuple[FrameState, Array]:
+        self,
+        state: FrameState,
+        arrays: Arrays,
+        steps: Step,
+        number: Array,
+        opens: Array,
+        live: Array,
+    ) -> tuple[FrameState, Arrays, Array]:
         """Writes `[T, E]` steps, and returns the frame number of each one's `obs`.
 
         Only a step that `opens` a run of frames writes its `obs`: the others find it there.
@@ -50,19 +55,21 @@ class FrameRing:
         opens &= live
         offset = iota(live.shape) + running_sum(opens) - 1
         added = count(live, 0) + count(opens, 0)
-        arrays = state.arrays
         for frame, later, mask in ((steps.obs, 0, opens), (steps.next_obs, 1, live)):
             slot = self.ring.append(state.cursor, offset + later, mask, added)
             values = {"obs": jax.tree.leaves(frame), "owner": [number + later]}
-            arrays = self._table.write(arrays, slot, values)
+            arrays = self.table.write(arrays, slot, values)
         size = jnp.minimum(state.size + added, self.ring.capacity)
-        written = FrameState(arrays, self.ring.advance(state.cursor, added), size)
-        return written, state.cursor.count[None] + unsigned(offset)
+        written = FrameState(self.ring.advance(state.cursor, added), size)
+        return written, arrays, state.cursor.count[None] + unsigned(offset)
 
-    def read(self, state: FrameState, env: Array, frame: Array, column: str = "obs") -> PyTree:
+    def read(
+        self, state: FrameState, arrays: Arrays, env: Array, frame: Array, *, bulk: bool = False
+    ) -> PyTree:
         slot = self.ring.slot(state.cursor, env, frame)
-        return self._table.read(state.arrays, slot, [column])[column]
+        return self.table.read(arrays, slot, ["obs"], bulk=bulk)["obs"]
 
-    def oldest_step(self, state: FrameState) -> Array:
+    def oldest_step(self, state: FrameState, arrays: Arrays) -> Array:
         oldest = state.cursor.count - unsigned(state.size)
-        return self.read(state, iota(oldest.shape), oldest, "owner")
+        slot = self.ring.slot(state.cursor, iota(oldest.shape), oldest)
+        return self.table.read(arrays, slot, ["owner"])["owner"]

@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._arrays.control import after
 from jaxreplay._arrays.indexing import bisect, signed, take, unsigned
 from jaxreplay._step import PyTree, Step, StepId, moved
 from jaxreplay._store.anchors import Anchors
 from jaxreplay._store.rule import WHOLE_EPISODES
 from jaxreplay._store.store import TERMINATED, TRUNCATED, Store, StoreState
+from jaxreplay._xla import after
 
 Row = dict[str, Any]
 """Stored fields by name, with `id`, `timestep`, `terminated` and `truncated`."""
@@ -36,7 +36,10 @@ class Reader:
         store: Store,
         state: StoreState,
         present: Callable[[FrameSource, Array], PyTree] = _unchanged,
+        *,
+        bulk: bool = False,
     ) -> None:
+        self._bulk = bulk
         self._store, self._state, self._present = store, state, present
         self._reads: list[Array] = []
         self.schema, self.capacity = store.schema, store.ring.capacity
@@ -53,14 +56,14 @@ class Reader:
         columns = (
             self._store.table.fields if names is None else (*names, "frame", "timestep", "end")
         )
-        row = self._store.read(self._state, id, columns)
+        row = self._store.read(self._state, id, columns, bulk=self._bulk)
         self._reads.append(row["timestep"])
         end = row.pop("end")
         return row | {"id": id, "terminated": end == TERMINATED, "truncated": end == TRUNCATED}
 
     def after_reads(self, mask: Array) -> Array:
         """Hangs `mask` on every row read, so a write that depends on any follows them all."""
-        return after(mask, self._reads)
+        return mask if self._bulk else after(mask, self._reads, axes=1)
 
     def frames(self, row: Row, name: str, back: Array | None = None) -> PyTree:
         """The stored `obs` or `next_obs` of `row`, or those from `[..., k]` steps earlier."""
@@ -70,7 +73,9 @@ class Reader:
         if back is not None:
             id = moved(StepId(id.env[..., None], id.step[..., None]), -back)
         if shared is not None:
-            return self._store.frame_ring.read(shared, *id)
+            return self._store.frame_ring.read(
+                shared, self._state.arrays["frames"], *id, bulk=self._bulk
+            )
         return (row if back is None else self.row(id, [name]))[name]
 
     def observation(

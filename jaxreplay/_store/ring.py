@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._arrays.indexing import iota, once, signed, take, unsigned
+from jaxreplay._arrays.indexing import iota, signed, take, unsigned
+from jaxreplay._xla import once
 
 
 class Cursor(NamedTuple):
@@ -76,13 +77,13 @@ class Ring:
     def append(self, cursor: Cursor, offset: Array, live: Array, added: Array) -> Array:
         """The slots for `[T, E]` entries, `offset` past the cursor, of `added` new ones in all.
 
-        Entries that are not `live`, or that later ones would overwrite, get a slot out of range,
-        which writes drop. So no slot is written twice, and backends cannot differ on who wins.
+        Entries that are not `live`, or that later ones would overwrite, get the slot -1, which
+        writes skip. So no slot is written twice, and backends cannot differ on who wins.
         """
         position = lax.rem(cursor.position[None] + offset, jnp.int32(self.capacity))
         slot = self._slot(iota(offset.shape, 1), position)
         return self.only(live & (offset >= added[None] - self.capacity), slot)
 
     def only(self, mask: Array, slot: Array) -> Array:
-        """Moves the slots outside `mask` out of range."""
-        return jnp.where(mask, slot, self.slots)
+        """Makes writes skip the slots outside `mask`."""
+        return jnp.where(mask, slot, -1)

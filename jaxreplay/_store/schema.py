@@ -20,6 +20,22 @@ def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(keystr((key,), simple=True) for key in path)
 
 
+def _children(tree: PyTree) -> tuple[dict[str, PyTree], Any]:
+    """The fields of a `Step`, or of a plain item, by name."""
+    found, treedef = jax.tree.flatten_with_path(tree, lambda path, _: len(path) == 1, True)
+    return {_names(path)[0]: child for path, child in found if path}, treedef
+
+
+def field_names(tree: PyTree) -> list[str]:
+    return [name for name, child in _children(tree)[0].items() if child is not None]
+
+
+def only_fields(tree: PyTree, names: frozenset[str]) -> PyTree:
+    """`tree` with `None` for its other fields."""
+    children, treedef = _children(tree)
+    return treedef.unflatten(child if name in names else None for name, child in children.items())
+
+
 @dataclasses.dataclass(frozen=True)
 class Field:
     """One pytree of a step, such as `obs`."""
@@ -145,6 +161,14 @@ class Schema:
     @functools.cached_property
     def fields(self) -> dict[str, Field]:
         return dict(self.recorded)
+
+    @property
+    def example(self) -> PyTree:
+        """What `of` makes this schema of."""
+        trees = {name: field.tree for name, field in self.recorded}
+        trees |= dict.fromkeys(self.required_flags, Leaf((), np.dtype(bool)))
+        trees = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), trees)
+        return trees["extras"] if self.plain else Step(**trees)
 
     def names(self, field: str) -> list[str]:
         """The paths of a field's leaves, such as `obs['x']`. Any other column is one leaf."""

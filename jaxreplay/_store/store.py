@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._arrays.control import after
 from jaxreplay._arrays.indexing import count, iota, running_sum, signed, take, unsigned
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._step import PyTree, Step, StepId
@@ -19,16 +18,10 @@ from jaxreplay._store.ring import Cursor, Ring
 from jaxreplay._store.rule import Rule
 from jaxreplay._store.schema import Field, Schema
 from jaxreplay._store.table import Arrays, Table
+from jaxreplay._xla import after
 
 # The values of the column `end`.
 GOES_ON, TERMINATED, TRUNCATED = 0, 1, 2
-
-
-class Index(NamedTuple):
-    """A ring of the numbers of one rule's markers, by rank. Each row holds the way back."""
-
-    markers: Array
-    cursor: Cursor
 
 
 class Span(NamedTuple):
@@ -39,21 +32,23 @@ class Span(NamedTuple):
 
 
 class StoreState(NamedTuple):
-    arrays: Arrays
+    """The large `arrays` of each table, and counters that are all `[E, ...]`.
+
+    Beside "steps" and any "frames", each index has a table: a ring of the numbers of one rule's
+    markers, by rank. The steps hold the way back.
+    """
+
+    arrays: dict[str, Arrays]
+    size: Array
     cursor: Cursor
     wraps: Array  # How often `cursor.count` has passed 2**32.
-    size: Array
-    packed_progress: tuple[Array, Array]
-    indexes: dict[str, Index]
+    progress: Progress
+    indexes: dict[str, Cursor]
     spans: dict[str, Span]
     frames: FrameState | None
 
-    @property
-    def progress(self) -> Progress:
-        return Progress.unpack(*self.packed_progress)
-
-    def with_progress(self, progress: Progress) -> "StoreState":
-        return self._replace(packed_progress=progress.pack())
+    def with_steps(self, arrays: Arrays) -> "StoreState":
+        return self._replace(arrays=self.arrays | {"steps": arrays})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,21 +98,23 @@ class Store:
             self.ring.slots, tuple((name, fields[name]) for name in order if name in fields)
         )
 
+    @functools.cached_property
+    def index_table(self) -> Table:
+        return Table(self.ring.slots, (("marker", Field.single((), jnp.uint32)),))
+
     def zeros(self) -> StoreState:
+        tables = {"steps": self.table} | dict.fromkeys(self.indexed, self.index_table)
+        tables |= {"frames": self.frame_ring.table} if self.shares_frames else {}
         cursor, reward = self.ring.start(), self.schema.fields.get("reward")
         # A span that takes reads of the table is kept, so that asking for it reads only counters.
         kept = [rule for rule in self.rules if rule.has_holes or self.history]
         return StoreState(
-            arrays=self.table.zeros(),
+            arrays={name: table.zeros() for name, table in tables.items()},
+            size=cursor.position,
             cursor=cursor,
             wraps=cursor.count,
-            size=cursor.position,
-            packed_progress=Progress.zeros(
-                self.ring.num_envs, reward.leaves[0] if reward else None
-            ).pack(),
-            indexes={
-                name: Index(jnp.zeros(self.ring.slots, jnp.uint32), cursor) for name in self.indexed
-            },
+            progress=Progress.zeros(self.ring.num_envs, reward.leaves[0] if reward else None),
+            indexes=dict.fromkeys(self.indexed, cursor),
             spans={self.name(rule): Span(cursor.count, cursor.position) for rule in kept},
             frames=self.frame_ring.zeros() if self.shares_frames else None,
         )
@@ -134,10 +131,13 @@ class Store:
         age, known = self.age(state, id), (id.env >= 0) & (id.env < self.ring.num_envs)
         return known & (age >= 1) & (age <= take(state.size, id.env))
 
-    def read(self, state: StoreState, id: StepId, names: Iterable[str]) -> dict[str, PyTree]:
+    def read(
+        self, state: StoreState, id: StepId, names: Iterable[str], *, bulk: bool = False
+    ) -> dict[str, PyTree]:
         """Those of the named columns that exist. An id that is not held reads some other row."""
         names = [name for name in names if name in self.table.fields]
-        return self.table.read(state.arrays, self.ring.slot(state.cursor, *id), names)
+        slot = self.ring.slot(state.cursor, *id)
+        return self.table.read(state.arrays["steps"], slot, names, bulk=bulk)
 
     def overwrite(
         self, state: StoreState, id: StepId, mask: Array, values: dict[str, Sequence[Any]]
@@ -145,7 +145,7 @@ class Store:
         """Writes leaves of the steps in `mask`, which must be held and distinct."""
         slot = self.ring.only(mask, self.ring.slot(state.cursor, *id))
         slot = after(slot, values, state.size, state.spans)
-        return state._replace(arrays=self.table.write(state.arrays, slot, values))
+        return state.with_steps(self.table.write(state.arrays["steps"], slot, values))
 
     def cut(self, state: StoreState, mask: Array) -> StoreState:
         """Finishes the open episodes in `mask`: their newest step becomes truncated."""
@@ -159,11 +159,9 @@ class Store:
             if rule.skip_truncated:
                 no = jnp.zeros_like(held)
                 lost = held & rule.marks(newest.step, state.progress.timestep, no, no)
-                cursor = self.ranks.advance(indexes[name].cursor, -lost.astype(jnp.int32))
-                indexes[name] = indexes[name]._replace(cursor=cursor)
-        return state._replace(indexes=indexes).with_progress(
-            state.progress.cut(mask, state.cursor.count)
-        )
+                indexes[name] = self.ranks.advance(indexes[name], -lost.astype(jnp.int32))
+        progress = state.progress.cut(mask, state.cursor.count)
+        return state._replace(indexes=indexes, progress=progress)
 
     def append(
         self, state: StoreState, steps: Step, added: Array, returns: Array | None = None
@@ -184,38 +182,43 @@ class Store:
             unknown = jnp.full(t.shape + leaf.shape, jnp.nan, leaf.dtype)
             row["return_to_go"] = unknown if returns is None else returns
 
-        indexes = {}
+        arrays, indexes = dict(state.arrays), {}
         for name, rule in self.indexed.items():
             marked = ordered & rule.marks(number, timestep, terminated, truncated)
-            indexes[name], row[name] = self._list(state.indexes[name], number, marked)
+            indexes[name], arrays[name], row[name] = self._list(
+                state.indexes[name], arrays[name], number, marked
+            )
 
         cursor = self.ring.advance(state.cursor, added)
         size, frames = jnp.minimum(state.size + added, self.ring.capacity), state.frames
         if frames is not None:
             opens = (timestep == 0) | (t + state.size[None] == 0)
-            frames, row["frame"] = self.frame_ring.append(frames, steps, number, opens, ordered)
-            complete = cursor.count - self.frame_ring.oldest_step(frames)
+            frames, arrays["frames"], row["frame"] = self.frame_ring.append(
+                frames, arrays["frames"], steps, number, opens, ordered
+            )
+            complete = cursor.count - self.frame_ring.oldest_step(frames, arrays["frames"])
             size = signed(jnp.minimum(unsigned(size), complete))
 
         values = {name: jax.tree.leaves(row[name]) for name in self.table.fields}
         slot = self.ring.append(state.cursor, t, ordered, added)
         return state._replace(
-            arrays=self.table.write(state.arrays, slot, values),
+            arrays=arrays | {"steps": self.table.write(arrays["steps"], slot, values)},
             cursor=cursor,
             wraps=state.wraps + unsigned(cursor.count < state.cursor.count),
             size=size,
-            packed_progress=progress.advance(steps.reward, ends, added, state.cursor.count).pack(),
+            progress=progress.advance(steps.reward, ends, added, state.cursor.count),
             indexes=indexes,
             frames=frames,
         )
 
-    def _list(self, index: Index, number: Array, marked: Array) -> tuple[Index, Array]:
+    def _list(
+        self, cursor: Cursor, arrays: Arrays, number: Array, marked: Array
+    ) -> tuple[Cursor, Arrays, Array]:
         """Appends the marked steps, and returns for every step how many markers precede it."""
         before, added = running_sum(marked) - marked.astype(jnp.int32), count(marked, 0)
-        slot = self.ranks.append(index.cursor, before, marked, added).ravel()
-        markers = index.markers.at[slot].set(number.ravel(), mode="drop", unique_indices=True)
-        rank = index.cursor.count[None] + unsigned(before)
-        return Index(markers, self.ranks.advance(index.cursor, added)), rank
+        slot = self.ranks.append(cursor, before, marked, added)
+        arrays = self.index_table.write(arrays, slot, {"marker": [number]})
+        return self.ranks.advance(cursor, added), arrays, cursor.count[None] + unsigned(before)
 
     def clear(self, state: StoreState) -> StoreState:
         size = jnp.zeros_like(state.size)

@@ -1,7 +1,7 @@
 """Rows of pytrees, kept as raw bits.
 
-Small leaves share one uint32 array, so that a step costs one write and one gather. Large leaves
-gain nothing from that, and get an array each. All are unsigned integers, which no backend rounds,
+Small leaves share one sheet of words, so that a step costs one write and one gather. Large leaves
+gain nothing from that, and get a sheet each. All are unsigned integers, which no backend rounds,
 widens or canonicalises on the way.
 """
 
@@ -16,21 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay._arrays.control import after
-from jaxreplay._arrays.indexing import is_key, once, signed
 from jaxreplay._step import PyTree
 from jaxreplay._store.casting import Leaf
 from jaxreplay._store.schema import Field
+from jaxreplay._store.sheet import Sheet
+from jaxreplay._xla import is_key
 
-_LARGEST_PACKED, _CACHE_LINE = 512, 64  # bytes
+_SMALLEST_APART = 513  # bytes
 
 
 class Place(NamedTuple):
-    """Where a leaf lives: in which array, and in which of its columns."""
+    """Where a leaf lives: in which sheet, and in which of a slot's elements there."""
 
-    array: int
+    sheet: int
     start: int
-    width: int
+    stop: int
 
 
 Arrays = tuple[Array, ...]
@@ -42,7 +42,7 @@ def _unit(leaf: Leaf) -> np.dtype[Any]:
     return np.dtype(f"uint{8 * size}")
 
 
-def _to_bits(x: Array, leaf: Leaf, rows: int, storage: Any) -> Array:
+def leaf_to_bits(x: Array, leaf: Leaf, rows: int, storage: Any) -> Array:
     if is_key(leaf):
         x = jax.random.key_data(x)
     elif leaf.dtype.kind == "c":
@@ -68,41 +68,6 @@ def leaf_from_bits(bits: Array, leaf: Leaf, leading: tuple[int, ...]) -> Array:
     return x.reshape(shape)
 
 
-def _index(slot: Array, start: int) -> tuple[Array, tuple[int, ...]]:
-    if start == 0:
-        return slot[:, None], (0,)
-    return jnp.stack([slot, jnp.full_like(slot, start)], axis=1), (0, 1)
-
-
-def _gather(array: Array, slot: Array, start: int, width: int) -> Array:
-    index, axes = _index(slot, start)
-    dimensions = lax.GatherDimensionNumbers((1,), (0,), axes)
-    return lax.gather(array, index, dimensions, (1, width), mode="clip")
-
-
-def _prefetched(words: Array, slot: Array, start: int, width: int) -> Array:
-    """Returns `slot`, after touching each cache line that a gather of those rows will need.
-
-    A CPU copying row after row waits for each in turn; a pass that reads one word of each line has
-    many misses in flight at once. It halves the time of scattered reads.
-    """
-
-    def touch(slot: Array) -> Array:
-        columns = {*range(start, start + width, _CACHE_LINE // 4), start + width - 1}
-        seen = sum(signed(_gather(words, slot, column, 1)[:, 0]) for column in sorted(columns))
-        slot = once(slot | (seen & (slot >> 31)))  # No change, as no slot that counts is negative.
-        return after(slot, slot)  # A second user keeps the pass from merging with the gather.
-
-    worthwhile = 8 < width <= 128 and 16 <= len(slot) <= 4096
-    return lax.platform_dependent(slot, cpu=touch, default=lambda x: x) if worthwhile else slot
-
-
-def _scatter(array: Array, slot: Array, start: int, bits: Array) -> Array:
-    index, axes = _index(slot, start)
-    dimensions = lax.ScatterDimensionNumbers((1,), (0,), axes)
-    return lax.scatter(array, index, bits, dimensions, unique_indices=True, mode="drop")
-
-
 @dataclasses.dataclass(frozen=True)
 class Table:
     """The layout of `slots` rows with named columns."""
@@ -115,44 +80,44 @@ class Table:
         return dict(self.columns)
 
     @functools.cached_property
-    def _places(self) -> dict[str, list[Place]]:
-        places: dict[str, list[Place]] = {}
-        words = large = 0
+    def _plan(self) -> tuple[list[Sheet], dict[str, list[tuple[Leaf, Place]]]]:
+        """The sheets, of which the first has the packed words, and each column's leaves."""
+        cells: dict[str, list[tuple[Leaf, Place]]] = {name: [] for name in self.fields}
+        apart, words = [], 0
         for name, field in self.columns:
-            places[name] = []
             for leaf in field.leaves:
-                if leaf.nbytes > _LARGEST_PACKED:
-                    large += 1
-                    places[name].append(Place(large, 0, leaf.nbytes // _unit(leaf).itemsize))
+                size = leaf.nbytes // _unit(leaf).itemsize
+                sheet = Sheet(self.slots, size, _unit(leaf))
+                if leaf.nbytes >= _SMALLEST_APART:
+                    apart.append(sheet)
+                    place = Place(len(apart), 0, size)
                 else:
-                    places[name].append(Place(0, words, math.ceil(leaf.nbytes / 4)))
-                    words += places[name][-1].width
-        return places
-
-    def _cells(self, name: str) -> list[tuple[Leaf, Place]]:
-        return list(zip(self.fields[name].leaves, self._places[name], strict=True))
+                    place = Place(0, words, words := words + math.ceil(leaf.nbytes / 4))
+                cells[name].append((leaf, place))
+        return [Sheet(self.slots, words, np.dtype(np.uint32)), *apart], cells
 
     def zeros(self) -> Arrays:
-        cells = [cell for name in self.fields for cell in self._cells(name)]
-        words = sum(place.width for _, place in cells if place.array == 0)
-        large = [jnp.zeros((self.slots, p.width), _unit(leaf)) for leaf, p in cells if p.array]
-        return (jnp.zeros((self.slots, words), jnp.uint32), *large)
+        return tuple(sheet.zeros() for sheet in self._plan[0])
 
-    def read(self, arrays: Arrays, slot: Array, names: Iterable[str]) -> dict[str, PyTree]:
-        """The named columns, behind the axes of `slot`. A slot out of range reads some row."""
-        cells = {name: self._cells(name) for name in names}
-        packed = [place for row in cells.values() for _, place in row if place.array == 0]
-        start = min((place.start for place in packed), default=0)
-        stop = max((place.start + place.width for place in packed), default=0)
-        # Slots with more axes are runs, whose neighbouring rows the hardware fetches by itself.
-        rows = _prefetched(arrays[0], slot, start, stop - start) if slot.ndim == 1 else slot.ravel()
-        words = _gather(arrays[0], rows, start, stop - start)
+    def read(
+        self, arrays: Arrays, slot: Array, names: Iterable[str], *, bulk: bool = False
+    ) -> dict[str, PyTree]:
+        """The named columns, behind the axes of `slot`. A slot out of range reads some row.
+
+        Packed leaves share one gather. In `bulk` each has its own, which XLA drops if it is unused.
+        """
+        sheets, cells = self._plan[0], {name: self._plan[1][name] for name in names}
+        packed = [place for row in cells.values() for _, place in row if place.sheet == 0]
+        low = min((place.start for place in packed), default=0)
+        high = low if bulk else max((place.stop for place in packed), default=0)
+        words = sheets[0].read(arrays[0], slot, low, high)
 
         def cell(leaf: Leaf, place: Place) -> Array:
-            if place.array:
-                bits = _gather(arrays[place.array], slot.ravel(), 0, place.width)
+            sheet, start, stop = place
+            if sheet or bulk:
+                bits = sheets[sheet].read(arrays[sheet], slot, start, stop, bulk=bulk)
             else:
-                bits = words[:, place.start - start : place.start - start + place.width]
+                bits = words[:, start - low : stop - low]
             return leaf_from_bits(bits, leaf, slot.shape)
 
         return {
@@ -161,21 +126,24 @@ class Table:
         }
 
     def write(self, arrays: Arrays, slot: Array, values: Mapping[str, Sequence[Any]]) -> Arrays:
-        """Writes the leaves of the named columns, except `None`s. Slots must not repeat."""
-        runs: list[tuple[Place, list[Array]]] = []  # Neighbours are joined into one write.
+        """Writes the leaves of the named columns, except `None`s, as `Sheet.write` does."""
+        sheets, cells = self._plan
         pieces = [
-            (place, _to_bits(x, leaf, slot.size, arrays[place.array].dtype))
+            (place, leaf_to_bits(x, leaf, slot.size, sheets[place.sheet].dtype))
             for name, leaves in values.items()
-            for (leaf, place), x in zip(self._cells(name), leaves, strict=True)
-            if x is not None and place.width
+            for (leaf, place), x in zip(cells[name], leaves, strict=True)
+            if x is not None and place.start < place.stop
         ]
+        runs: list[tuple[Place, list[Array]]] = []  # Neighbours are joined into one write.
         end = None
         for place, bits in sorted(pieces, key=lambda piece: piece[0]):
-            if (place.array, place.start) != end:
+            if (place.sheet, place.start) != end:
                 runs.append((place, []))
             runs[-1][1].append(bits)
-            end = (place.array, place.start + place.width)
+            end = (place.sheet, place.stop)
         written = list(arrays)
-        for (array, start, _), run in runs:
-            written[array] = _scatter(written[array], slot.ravel(), start, jnp.hstack(run))
+        for (sheet, start, _), run in runs:
+            written[sheet] = sheets[sheet].write(
+                written[sheet], slot.ravel(), start, jnp.hstack(run)
+            )
         return tuple(written)

@@ -4,10 +4,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.control import vary_like
 from jaxreplay._arrays.indexing import (
     iota,
     locate,
@@ -24,6 +23,7 @@ from jaxreplay._store.reader import Reader
 from jaxreplay._store.rule import WHOLE_EPISODES, Rule
 from jaxreplay._store.schema import Schema
 from jaxreplay._views.view import Expansion, Setting, View
+from jaxreplay._xla import vary_like
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -72,23 +72,34 @@ class Tape(View):
         return WHOLE_EPISODES
 
     def _expand(self, reader: Reader, anchor: StepId, random: Random) -> Expansion:
-        # A tape may need `length` episodes but mostly needs few, so they are drawn in rounds.
-        episodes, shape = reader.episodes, (len(anchor.env), max(32, self.length // 16))
+        episodes = reader.episodes
 
-        def draw_more(carry: tuple[StepId, Array, Array]) -> tuple[StepId, Array, Array]:
-            tape, filled, turn = carry
-            env, rank = uniform.draw(episodes.span, random.branch(turn), shape)
+        def draw(random: Random, most: int, tape: StepId, filled: Array) -> tuple[StepId, Array]:
+            env, rank = uniform.draw(episodes.span, random, (len(filled), most))
             start = episodes.select(env, rank)
             steps = signed(reader.episode_stop(env, rank + 1) - start.step)
-            return *jax.vmap(_lay)(tape, filled, start, steps), turn + 1
+            return jax.vmap(_lay)(tape, filled, start, steps)
+
+        def in_rounds(tape: StepId, filled: Array) -> StepId:
+            def more(carry: tuple[StepId, Array, Array]) -> tuple[StepId, Array, Array]:
+                tape, filled, turn = carry
+                return *draw(
+                    random.branch(turn), max(32, self.length // 16), tape, filled
+                ), turn + 1
+
+            start = (tape, filled, jnp.int32(0))
+            return lax.while_loop(lambda carry: carry[1].min() < self.length, more, start)[0]
+
+        def at_once(tape: StepId, filled: Array) -> StepId:
+            return draw(random, self.length, tape, filled)[0]
 
         first = jnp.minimum(reader.steps_after(anchor) + 1, self.length)
         # Without an anchor there is nothing to lay, and the caller masks the row.
         filled = jnp.where(episodes.span.count.any(), first, self.length)
         start = vary_like((run_from(anchor, self.length), filled), anchor, filled)
-        tape, *_ = jax.lax.while_loop(
-            lambda carry: carry[1].min() < self.length, draw_more, (*start, jnp.int32(0))
-        )
+        # A tape may need `length` episodes but mostly needs few. A GPU would wait for the host
+        # after each round, and draws them all as fast.
+        tape = lax.platform_dependent(*start, cpu=in_rounds, default=at_once)
         row = reader.row(tape)
         return Expansion(reader.steps(row), row)
 

@@ -1,0 +1,119 @@
+"""What the loops compile to for accelerators that need not be present. Nothing is run or timed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from benchmarks import jax_peers, ours, report, rows
+from benchmarks.data import Stream
+from benchmarks.rows import BATCH
+from benchmarks.timing import OURS, Loop
+from jaxreplay import Frames, Transitions, absent_devices
+from jaxreplay._compiled import copies, lowering
+from jaxreplay._compiled.program import Array, Program
+from jaxreplay._compiled.targets import TARGETS
+
+__all__ = ["LOOPS", "TARGETS", "inspect", "tabulate"]
+
+_COLUMNS = "Kernels | Loops | Copies per step | Copies per call | Scratch, MB | Bytes per step"
+
+Builders = dict[str, Callable[[], Loop]]
+
+
+def _atari() -> Builders:
+    stream = Stream(16, image=True)
+    return {
+        OURS: partial(ours.compiled, stream, 32, view=Transitions(), frames=Frames(4)),
+        "flashbax": partial(jax_peers.flashbax_stacks, stream, 32, 1000),
+    }
+
+
+def _priorities(n_step: int) -> Builders:
+    name = "prioritised" if n_step == 1 else "prioritised 3-step"
+    builders = rows.ROWS[name]()
+    return builders | {"flashbax": partial(builders["flashbax"], platform="gpu")}
+
+
+LOOPS: dict[str, Callable[[], Builders]] = {
+    "transitions": rows.ROWS["transitions, 64 envs"],
+    "3-step": rows.ROWS["3-step transitions"],
+    "windows": rows.ROWS["windows"],
+    "prioritised": partial(_priorities, 1),
+    "prioritised 3-step": partial(_priorities, 3),
+    "return-to-go": lambda: {
+        OURS: partial(ours.compiled, Stream(), BATCH, view=Transitions(), return_to_go=0.99)
+    },
+    "tape": rows.ROWS["tape"],
+    "Atari frames": _atari,
+    "4,096 envs, batch of 32,768": rows.ROWS["4,096 envs, batch of 32,768"],
+}
+
+
+class Facts(NamedTuple):
+    """Kernels and loops are those of one step. Copies are of arrays that hold every step."""
+
+    kernels: int
+    loops: int
+    copies_per_step: int
+    copies_per_call: int
+    scratch: int
+    bytes_per_step: float
+
+
+def inspect(loop: Loop, target: str) -> Facts:
+    device, whole = absent_devices(target)[0], loop.body
+
+    def body(state: Any, step: Any, key: Any) -> tuple[Any, Any]:
+        state, batch = whole(state, step, key)
+        return state, loop.used(batch)
+
+    loop, state = dataclasses.replace(loop, body=body), jax.eval_shape(loop.init)
+    scan = jax.jit(loop.scan, donate_argnums=0)
+    compiled = lowering.lower(scan, loop.arguments(state), device).compile()
+    program, capacity = Program(compiled.as_text()), loop.stream.capacity
+    found = copies.copies(
+        program, {Array.of(x) for x in jax.tree.leaves(state) if x.size >= capacity}
+    )
+    # The outermost loops are the scan and any that convert an array at the call's boundary.
+    step = max((x.called[0] for x in program.loops()), key=lambda x: len(program.kernels(x)))
+    held = lowering.lower(jax.jit(lambda x: x), (state,), device).compile().memory_analysis()
+    return Facts(
+        kernels=len(program.kernels(step)),
+        loops=len(program.loops(step)),
+        copies_per_step=sum(copy.in_loop for copy in found),
+        copies_per_call=sum(not copy.in_loop for copy in found),
+        scratch=compiled.memory_analysis().temp_size_in_bytes,
+        bytes_per_step=held.argument_size_in_bytes / capacity,
+    )
+
+
+def _cells(build: Callable[[], Loop] | None, target: str) -> list[str]:
+    if build is None:
+        return ["-"] * len(Facts._fields)
+    try:
+        *counts, scratch, bytes_per_step = inspect(build(), target)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return ["-"] * 4 + ["does not fit", "-"]
+    return [*map(str, counts), f"{scratch / 1e6:,.1f}", f"{bytes_per_step:,.0f}"]
+
+
+def tabulate(targets: Sequence[str], only: Sequence[str], path: Path) -> None:
+    for target in targets:
+        absent_devices(target)  # A missing compiler is named before any work, or any backend.
+    with path.open("w") as file:
+        write = partial(report.write_line, file)
+        write(f"Compiled with JAX {jax.__version__}, and not run. Each cell is ours : flashbax's.")
+        for target in targets:
+            write(f"\n| {target} | {_COLUMNS} |")
+            write("|---" + "|--:" * len(Facts._fields) + "|")
+            for name in rows.chosen(LOOPS, only):
+                builders = LOOPS[name]()
+                peer = builders.get("flashbax") or builders.get("flashbax item")
+                pairs = zip(_cells(builders[OURS], target), _cells(peer, target), strict=True)
+                write(report.line([name, *(" : ".join(pair) for pair in pairs)]))

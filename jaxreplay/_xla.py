@@ -1,0 +1,274 @@
+"""Every trick played on the compiler. None changes a value; each says what XLA does without it."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+STORE_SCOPE = "jaxreplay_store"
+"""The `named_scope` of reads and writes of a store, by which `assert_in_place` finds its arrays."""
+
+_CACHE_LINE = 64  # bytes
+_BLOCK = 4096  # slots
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+# Ordering
+
+
+def once(x: Array) -> Array:
+    """Returns the integers `x` unchanged, but makes XLA compute them once for all their users.
+
+    XLA repeats a chain of cheap operations, such as a whole cipher, inside every kernel that
+    uses its result. It does not repeat a division, and this one, by 1, vanishes once compiled.
+    (On CPU `optimization_barrier` is removed before kernels are formed, up to JAX 0.10.)
+    """
+    return lax.div(x, (x & 1) | 1)
+
+
+def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
+    """Returns `x` unchanged, but makes XLA compute the leaves of `earlier` first.
+
+    XLA copies a whole array before writing it, unless every read of the old value feeds the
+    write. This adds a zero that XLA takes for data. If all arrays share some leading `axes`, the
+    zero has those too, which spares a GPU the kernel that a lone scalar gets.
+    """
+    seen = jnp.zeros(x.shape[:axes], jnp.uint32)  # A sum: one constant term would settle an `or`.
+    for leaf in jax.tree.leaves(earlier):
+        if leaf.size:
+            leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+            corner = lax.slice(leaf, (0,) * leaf.ndim, seen.shape + (1,) * (leaf.ndim - axes))
+            seen += corner.reshape(seen.shape).astype(bool).astype(jnp.uint32)
+    zero = once(seen >> 31).astype(x.dtype)
+    return x ^ zero.reshape(zero.shape + (1,) * (x.ndim - axes))
+
+
+def for_each_row(x: Array, rows: Array) -> Array:
+    """`x` once for each of `rows`. A GPU would work on a plain broadcast first, in a kernel."""
+    x = lax.broadcast(x, (len(rows),))
+    return lax.platform_dependent(x, cpu=lambda x: x, default=lambda x: after(x, rows, axes=1))
+
+
+_ORDERING_OPTIONS = (
+    "xla_cpu_copy_insertion_use_region_analysis",
+    "xla_gpu_copy_insertion_use_region_analysis",
+)
+
+
+@functools.cache
+def ordering_options() -> dict[str, bool]:
+    """The options with which XLA orders a read before a write itself, as far as it has them."""
+    nothing, options = jax.jit(lambda: 0).lower(), {}
+    for name in _ORDERING_OPTIONS:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            nothing.compile({name: True})
+            options[name] = True
+    return options
+
+
+# Loops
+
+
+def vary_like(tree: T, *others: Any) -> T:
+    """Inside `shard_map`, marks `tree` as differing between devices wherever `others` do."""
+
+    def axes(x: Any) -> frozenset[Any]:
+        aval: Any = jax.typeof(x)
+        return aval.vma if hasattr(aval, "vma") else aval.manual_axis_type.varying
+
+    traced = [x for x in jax.tree.leaves((tree, others)) if isinstance(x, jax.core.Tracer)]
+    wanted = frozenset().union(*map(axes, traced))
+
+    def vary(x: Array) -> Array:
+        missing = tuple(wanted - axes(x))
+        if hasattr(lax, "pcast"):
+            return lax.pcast(x, missing, to="varying")
+        return getattr(lax, "pvary")(x, missing)  # noqa: B009 (the name before JAX 0.8)
+
+    return jax.tree.map(vary, tree) if wanted else tree
+
+
+@jax.custom_batching.custom_vmap
+def most_under_vmap(trips: Array) -> Array:
+    """One trip count for a whole `vmap`. With one for each element, a loop copies its carry."""
+    return trips
+
+
+@most_under_vmap.def_vmap
+def _most_rule(size: int, batched: Any, trips: Array) -> tuple[Array, bool]:
+    return most_under_vmap(trips.max(0)), False
+
+
+# Large arrays
+#
+# A TPU gathers from and scatters to an array as it lies only by whole rows of a multiple of 128
+# elements. For any other width it converts the array at every call, and for parts of rows it loops.
+# So a row holds several slots, `pitch` elements apart, and a TPU moves whole rows and shifts them.
+
+ROW = 128
+
+
+def padded_rows(rows: int, dtype: Any) -> int:
+    """A TPU tiles bytes 32 rows deep if that takes no padding, and then copies them to gather."""
+    return rows + (8 - rows) % 32 if dtype == jnp.uint8 else rows
+
+
+def _place(array: Array, slot: Array, pitch: int) -> tuple[Array, Array]:
+    """Each slot's row, and its position among the slots of that row."""
+    slot, per_row = slot.astype(jnp.uint32), jnp.uint32(array.shape[1] // pitch)
+    return lax.div(slot, per_row).astype(jnp.int32), lax.rem(slot, per_row).astype(jnp.int32)
+
+
+def _gather(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
+    row, position = _place(array, slot, pitch)
+    index = jnp.stack([row, position * pitch + start], axis=1)
+    dimensions = lax.GatherDimensionNumbers((1,), (0,), (0, 1))
+    return lax.gather(array, index, dimensions, (1, stop - start), mode="clip")
+
+
+def _gather_rows(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
+    row, position = _place(array, slot, pitch)
+    dimensions = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    found = lax.gather(array, row[:, None], dimensions, (1, array.shape[1]), mode="clip")
+    for bit in reversed(range((array.shape[1] // pitch - 1).bit_length())):
+        low, high = found[:, : pitch << bit], found[:, pitch << bit : 2 * pitch << bit]
+        high = jnp.pad(high, ((0, 0), (0, low.shape[1] - high.shape[1])))
+        found = jnp.where((position >> bit & 1 == 1)[:, None], high, low)
+    return found[:, start:stop]
+
+
+def _prefetched(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
+    """Returns `slot`, after touching each cache line that a gather will need.
+
+    A CPU copying slot after slot waits for each in turn; a pass that reads one word of each line
+    has many misses in flight at once. It halves the time of scattered reads.
+    """
+    if not (array.dtype == jnp.uint32 and 8 < stop - start <= 128 and 16 <= len(slot) <= 4096):
+        return slot
+    columns = sorted({*range(start, stop, _CACHE_LINE // 4), stop - 1})
+    seen: Any = sum(_gather(array, slot, pitch, column, column + 1)[:, 0] for column in columns)
+    slot = once(slot | (seen.astype(jnp.int32) & (slot >> 31)))  # Real slots are not negative.
+    return after(slot, slot)  # A second user keeps the pass from merging with the gather.
+
+
+Reading = Literal["scattered", "runs", "fused", "bulk"]
+"""How slots are read: one here and one there; in `runs`, whose neighbours the hardware fetches by
+itself; `fused` into one user that every later write follows; or in `bulk`, as many as there are."""
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+def gather(array: Array, slot: Array, pitch: int, start: int, stop: int, how: Reading) -> Array:
+    """Elements `start` to `stop` of `[N]` slots. A slot out of range reads some others."""
+    window = pitch, start, stop
+
+    def on_cpu(array: Array, slot: Array) -> Array:
+        slot = _prefetched(array, slot, *window) if how == "scattered" else slot
+        return _gather(array, slot, *window)
+
+    def on_tpu(array: Array, slot: Array) -> Array:
+        if how != "bulk" or len(slot) <= _BLOCK:
+            return _gather_rows(array, slot, *window)
+        # All the rows at once would take several times the array's memory.
+        blocks = jnp.pad(slot, (0, -len(slot) % _BLOCK)).reshape(-1, _BLOCK)
+        found = lax.map(lambda block: _gather_rows(array, block, *window).T, blocks)
+        return found.swapaxes(0, 1).reshape(stop - start, -1).T[: len(slot)]
+
+    def on_gpu(array: Array, slot: Array) -> Array:
+        found = _gather(array, slot, *window)
+        # It would repeat the gather inside each user, and so lose the order that `after` gives.
+        return found if how in ("fused", "bulk") else lax.optimization_barrier(found)
+
+    return lax.platform_dependent(array, slot, cpu=on_cpu, tpu=on_tpu, default=on_gpu)
+
+
+def _scatter_rows(combine: Callable[..., Array], array: Array, row: Array, values: Array) -> Array:
+    """In pieces: under `vmap` a TPU flattens, and so copies, an array to write 1,024 rows."""
+
+    def one(array: Array, row: Array, values: Array) -> Array:
+        dimensions = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+        return combine(array, row[:, None], values, dimensions, mode="promise_in_bounds")
+
+    @jax.custom_batching.custom_vmap
+    def write(array: Array, row: Array, values: Array) -> Array:
+        axis, piece = row.ndim - 1, max(1023 // math.prod(row.shape[:-1]), 1)
+        each = functools.reduce(lambda fn, _: jax.vmap(fn), range(axis), one)
+        if axis == 0 or row.shape[-1] <= piece:
+            return each(array, row, values)
+
+        def step(i: Array, array: Array) -> Array:  # The last piece may write some rows again.
+            parts = (lax.dynamic_slice_in_dim(x, i * piece, piece, axis) for x in (row, values))
+            return each(array, *parts)
+
+        return lax.fori_loop(0, -(-row.shape[-1] // piece), step, array)
+
+    @write.def_vmap
+    def rule(size: int, batched: Any, *args: Array) -> tuple[Array, bool]:
+        pairs = zip(args, batched, strict=True)
+        return write(*(x if mapped else lax.broadcast(x, (size,)) for x, mapped in pairs)), True
+
+    return write(*vary_like((array, row, values)))
+
+
+Repeats = Literal["none", "agree", "largest"]
+"""Of writes to one slot: there are `none`, they all `agree`, or the `largest` wins."""
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 5), inline=True)
+def scatter(
+    array: Array, slot: Array, pitch: int, start: int, values: Array, repeats: Repeats
+) -> Array:
+    """Writes `[N, n]` unsigned `values` from element `start` of each slot. -1 is skipped."""
+
+    def on_tpu(array: Array, slot: Array, values: Array) -> Array:
+        # Slots may share a row, so each is zeroed by a minimum and then set by a maximum. Skipped
+        # ones change nothing in row 0: TPUs are reported to wrap rows that are out of range.
+        row, position = _place(array, jnp.maximum(slot, 0), pitch)
+
+        def in_row(x: Array) -> Array:
+            x = jnp.pad(jnp.where(slot[:, None] >= 0, x, 0), ((0, 0), (start, 0)))
+            for bit in range((array.shape[1] // pitch - 1).bit_length()):
+                low, high = (
+                    jnp.pad(x, ((0, 0), p)) for p in ((0, pitch << bit), (pitch << bit, 0))
+                )
+                x = jnp.where((position >> bit & 1 == 1)[:, None], high, low)[:, : array.shape[1]]
+            return jnp.pad(x, ((0, 0), (0, array.shape[1] - x.shape[1])))
+
+        array = _scatter_rows(lax.scatter_min, array, row, ~in_row(~jnp.zeros_like(values)))
+        return _scatter_rows(lax.scatter_max, array, row, in_row(values))
+
+    def elsewhere(array: Array, slot: Array, values: Array) -> Array:
+        row, position = _place(array, jnp.maximum(slot, 0), pitch)
+        row = jnp.where(slot >= 0, row, ~lax.iota(jnp.int32, len(slot)))  # Dropped, yet unique.
+        index = jnp.stack([row, position * pitch + start], axis=1)
+        dimensions = lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
+        how: Any = {"mode": "drop", "unique_indices": repeats == "none"}
+        if repeats != "largest":
+            return lax.scatter(array, index, values, dimensions, **how)
+        array = lax.scatter(array, index, jnp.zeros_like(values), dimensions, **how)
+        return lax.scatter_max(array, index, values, dimensions, **how)
+
+    if not len(slot):
+        return array
+    return lax.platform_dependent(array, slot, values, tpu=on_tpu, default=elsewhere)
+
+
+def written_once_more(array: Array, slot: Array, values: Array) -> Array:
+    """Does the first of the single elements that a `scatter` is about to write.
+
+    Inside a `cond`, a CPU copies the levels of a sum tree that are written only once.
+    """
+
+    def on_cpu(array: Array) -> Array:
+        return scatter(array, slot[:1], 1, 0, values[:1], "none")
+
+    return lax.platform_dependent(array, cpu=on_cpu, default=lambda array: array)

@@ -1,0 +1,31 @@
+"""The code that only accelerators run gives the model's values."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import jaxreplay
+from jaxreplay._arrays import sum_tree
+from tests.arms import arms_of
+from tests.model import CONFIGS, Model, Operation, Pure, run
+
+KINDS = ("extend", "add", "update", "compare", "cut", "write", "extend", "update", "add")
+
+
+def _places():
+    for file in Path(jaxreplay.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and node.attr == "platform_dependent":
+                yield str(file), node.lineno
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_history_through_every_arm(platform, monkeypatch):
+    zeros = sum_tree.zeros
+    monkeypatch.setattr(sum_tree, "zeros", lambda _: zeros(5000))  # A tree that keeps two levels.
+    config = CONFIGS["frames, sequences"]
+    history = [Operation(kind, seed, 0.8) for seed, kind in enumerate(KINDS)]
+    with arms_of(platform) as places:
+        run(Pure(config.buffer, config.example), Model(config), history)
+    assert places == set(_places())
