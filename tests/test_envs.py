@@ -28,7 +28,7 @@ def held(buffer, state, env=None):
 def test_import_needs_no_env_package():
     code = (
         "import sys, jaxreplay.envs; "
-        "print({'gymnax', 'gymnasium', 'dm_env', 'brax'} & set(sys.modules))"
+        "print({'gymnax', 'gymnasium', 'dm_env', 'brax', 'jumanji'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
@@ -161,6 +161,45 @@ def test_gymnasium_space_without_a_fixed_shape_is_named(space):
         envs.GymnasiumAdapter(env)
 
 
+@pytest.mark.parametrize("nested", [dict, tuple])
+def test_gymnasium_same_step_final_obs_may_be_batched(nested):
+    class Batches(gymnasium.vector.VectorWrapper):
+        def step(self, action):
+            obs, *rest, info = self.env.step(action)
+            final = info.get("final_obs", [None] * 2)
+            rows = [self.single_observation_space.sample() if x is None else x for x in final]
+            space = self.single_observation_space
+            batch = gymnasium.vector.utils.create_empty_array(space, 2)
+            info["final_obs"] = gymnasium.vector.utils.concatenate(space, rows, batch)
+            return obs, *rest, info
+
+    def counter(length):
+        if nested is dict:
+            return Counter(length)
+        pair = spaces.Tuple([spaces.Discrete(1000), spaces.Discrete(9)])
+        return gymnasium.wrappers.TransformObservation(
+            Counter(length), lambda obs: (int(obs["at"][0]), obs["rest"][0]), pair
+        )
+
+    makers = [lambda: counter(1), lambda: counter(2)]
+    vector = gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    adapter = envs.GymnasiumAdapter(Batches(vector))
+    adapter.reset()
+    seen = [jax.tree.leaves(adapter.step([0, 0])[0].next_obs) for _ in range(3)]
+    assert [at.ravel().tolist() for at, _ in seen] == [[1, 1], [11, 2], [21, 11]]
+    assert [t.tolist() for _, t in seen] == [[1, 1], [1, 2], [1, 1]]
+
+
+def test_gymnasium_final_obs_of_another_shape_is_not_broadcast():
+    class Shrinks(gymnasium.vector.VectorWrapper):
+        def step(self, action):
+            *rest, info = self.env.step(action)
+            return *rest, info | {"final_obs": {"at": np.zeros(2), "rest": (np.zeros(2),)}}
+
+    with pytest.raises(ValueError, match=r'info\["final_obs"\] is not like'):
+        run(envs.GymnasiumAdapter(Shrinks(counters(AutoresetMode.SAME_STEP))), 1)
+
+
 def test_gymnasium_misuse():
     with pytest.raises(ValueError, match="reset"):
         envs.GymnasiumAdapter(Counter(1)).step(0)
@@ -265,6 +304,7 @@ def test_dm_env_batched_and_traced_with_a_discount_for_each_agent():
     assert step.truncated.tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obs_mode", ["ndarray", "dict_pixels_state"])
 def test_brax(obs_mode):
     brax = pytest.importorskip("brax.envs")
