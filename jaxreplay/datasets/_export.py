@@ -1,6 +1,10 @@
 """`to_minari`: a buffer's episodes as a Minari dataset."""
 
+import json
 import re
+import shutil
+import uuid
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -9,7 +13,10 @@ import numpy as np
 
 from jaxreplay import Buffer, State, Step, _arguments
 from jaxreplay.datasets._episodes import has_inner_jumps
-from jaxreplay.datasets._recording import MINARI_ID, PyTree, flatten, nest, require
+from jaxreplay.datasets._recording import MINARI_ID, PADDED_INFOS, PyTree, flatten, nest, require
+
+# Arrow cuts a table into batches of this many rows, and Minari takes each batch for an episode.
+_ARROW_ROWS = 2**15
 
 
 def to_minari(
@@ -25,6 +32,7 @@ def to_minari(
 
     Open episodes are written as truncated. `extras` and `continuation` become Minari's `infos`.
     Observations are written as stored: not stacked, not normalised, and not as JPEG.
+    The dataset appears whole or not at all, so a call that failed can be made again.
 
     Args:
         dataset_id: Such as `"cartpole/random-v0"`. Minari keeps it under `MINARI_DATASETS_PATH`.
@@ -35,7 +43,7 @@ def to_minari(
         final_obs: Needed without `next_obs`, since Minari wants an observation after each
             episode. `"repeat"` writes the last one twice. `"drop_step"` does so only after a
             termination, and otherwise leaves out the last action and reward.
-        **metadata: For `minari.create_dataset_from_buffers`, such as `author` and `description`.
+        **metadata: For `minari.create_dataset_from_buffers`, such as `author` or `data_format`.
 
     Examples:
         >>> import os, tempfile, warnings
@@ -55,6 +63,9 @@ def to_minari(
         raise ValueError(f"dataset_id must read like 'cartpole/random-v0', got {dataset_id!r}.")
     _arguments.choice("final_obs", final_obs, ("repeat", "drop_step", None))
     minari, gymnasium = require("minari"), require("gymnasium")
+    folder = require("minari.storage").get_dataset_path(dataset_id)
+    if folder.exists():
+        raise _taken(dataset_id, folder)
     steps = _held_steps(buffer, state)
     if steps.next_obs is None and final_obs is None:
         raise ValueError(
@@ -80,10 +91,54 @@ def to_minari(
         _episode(jax.tree.map(lambda x, rows=slice(start, stop): x[rows], steps), final_obs)
         for start, stop in zip([0, *stops[:-1]], stops, strict=True)
     )
-    episode_buffer = require("minari.data_collector").EpisodeBuffer
-    buffers = [episode_buffer(**episode) for episode in episodes if len(episode["rewards"])]
+    kept = [episode for episode in episodes if len(episode["rewards"])]
+    notes: dict[str, Any] = {"dataset_id": dataset_id}
+    if metadata.get("data_format") in ("arrow", "parquet"):
+        notes[PADDED_INFOS] = sorted({name for episode in kept for name in _as_table(episode)})
+    buffers = [require("minari.data_collector").EpisodeBuffer(**episode) for episode in kept]
     metadata = {"jpeg_encoding": False} | metadata
-    return minari.create_dataset_from_buffers(dataset_id, buffers, env=env, **metadata)
+
+    # Under another id until it is whole: Minari leaves a failed write in the way of the next.
+    draft_id = f"{dataset_id}-unfinished-{uuid.uuid4().hex[:8]}-v0"
+    draft = folder.with_name(draft_id.rpartition("/")[2])
+    try:
+        minari.create_dataset_from_buffers(draft_id, buffers, env=env, **metadata)
+        file = draft / "data" / "metadata.json"
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | notes))
+        if folder.exists():
+            raise _taken(dataset_id, folder)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return minari.MinariDataset(folder / "data")
+
+
+def _taken(dataset_id: str, folder: Path) -> ValueError:
+    return ValueError(
+        f"The Minari dataset {dataset_id} already exists. Pass another dataset_id, or delete "
+        f"{folder}."
+    )
+
+
+def _as_table(episode: dict[str, Any]) -> list[str]:
+    """Fits the infos, in place, to a table with a row for each observation. Names those padded."""
+    length = len(episode["rewards"])
+    if episode["rewards"].ndim > 1:
+        raise ValueError(
+            "Minari's arrow and parquet formats hold one reward for each step, but the buffer's "
+            f"have the shape {episode['rewards'].shape[1:]}. Pass data_format='hdf5'."
+        )
+    if length >= _ARROW_ROWS:
+        raise ValueError(
+            f"Minari's arrow and parquet formats cannot read back an episode of {_ARROW_ROWS:,} "
+            f"steps or more, and one has {length:,}. Pass data_format='hdf5'."
+        )
+    # Minari reads back neither nested infos nor arrays of scalars, but flat names and lists.
+    infos = flatten(episode["infos"])
+    padded = [name for name, x in infos.items() if len(x) == length]
+    infos |= {name: _followed_by(infos[name], np.zeros_like(infos[name][:1])) for name in padded}
+    episode["infos"] = {name: list(x) if x.ndim == 1 else x for name, x in infos.items()}
+    return padded
 
 
 def _held_steps(buffer: Buffer, state: State) -> Step:

@@ -47,7 +47,7 @@ def _read_folder(folder: Path) -> Recording:
         return _vault.read(folder, _metadata(folder))
     for data in (folder, folder / "data"):
         if (data / "metadata.json").is_file() and "minari_version" in _metadata(data):
-            return _minari.read_folder(data)
+            return _minari.read_folder(data, _metadata(data))
     # flashbax keeps the runs of a Vault side by side, under its name.
     vaults = sorted(filter(_vault.recognises, folder.iterdir()))
     if len(vaults) == 1:

@@ -1,5 +1,6 @@
 """What the HDF5 formats share."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,14 +8,62 @@ from typing import Any
 
 from jaxreplay.datasets._recording import require
 
+# Far beyond any real layout, and short of the recursion limit and of an endless walk.
+_MAX_DEPTH = 64
+_MAX_LINKS_TO_A_GROUP = 64
+
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Any]:
+    """The file, once it is known to be a finite tree that reads no other file."""
     try:
         with require("h5py").File(path, "r") as file:
+            _check(path, file)
             yield file
     except OSError as error:
         raise ValueError(f"{path} is damaged, incomplete or being written: {error}") from error
+
+
+def _check(path: Path, file: Any) -> None:
+    h5py = require("h5py")
+    visits = collections.Counter[Any]()
+
+    def elsewhere(name: str) -> ValueError:
+        return ValueError(
+            f"In {path}, {name!r} takes its values from another place, which could be any file on "
+            "this machine. If you trust it, copy the values into one file with h5py, and load that."
+        )
+
+    def walk(group: Any, prefix: str, parents: tuple[Any, ...]) -> None:
+        visits[group.id] += 1
+        if (
+            group.id in parents
+            or len(parents) > _MAX_DEPTH
+            or visits[group.id] > _MAX_LINKS_TO_A_GROUP
+        ):
+            raise ValueError(
+                f"In {path}, the groups at {prefix!r} form a cycle, or nest or repeat too often. "
+                "Write the arrays to a file whose groups are a plain tree."
+            )
+        for name in group:
+            try:
+                node = group.get(name)
+            except RuntimeError as error:
+                raise ValueError(
+                    f"In {path}, the link {prefix + name!r} is damaged or part of a cycle. "
+                    "Delete it with h5py."
+                ) from error
+            if isinstance(node, h5py.Group):
+                walk(node, f"{prefix}{name}/", (*parents, group.id))
+            elif isinstance(node, h5py.Dataset) and (node.external or node.is_virtual):
+                raise elsewhere(prefix + name)
+
+    # Links come first, since following one opens the other file.
+    inside = (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT)
+    link = file.id.links.visit(lambda name, info: None if info.type in inside else name, info=True)
+    if link is not None:
+        raise elsewhere(link.decode(errors="replace"))
+    walk(file, "", ())
 
 
 def datasets(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

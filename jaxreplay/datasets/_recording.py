@@ -13,6 +13,8 @@ from jaxreplay import Frames
 PyTree = Any
 
 MINARI_ID = r"\w[-\w/]*-v\d+"
+# The entry of a Minari dataset's metadata that lists the infos whose last row is padding.
+PADDED_INFOS = "jaxreplay_padded_infos"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,10 @@
 """Datasets that Minari writes here and now, and exports that it reads."""
 
+import json
+import sys
+
 import gymnasium
+import h5py
 import jax
 import jax.numpy as jnp
 import minari
@@ -144,3 +148,144 @@ def test_a_bad_export_writes_nothing(tmp_path):
     with pytest.raises(ValueError, match="not the next step's obs"):
         datasets.to_minari("bad-v0", *filled(steps.replace(next_obs=steps.obs)))
     assert not list(tmp_path.iterdir())
+
+
+def without_a_space(tmp_path, entry_point, wrappers=(), **kwargs):
+    """A dataset whose action space Minari has to take from the env."""
+    collect()
+    file = tmp_path / "toy/scripted-v0/data/metadata.json"
+    metadata = json.loads(file.read_text())
+    del metadata["action_space"]
+    spec = {"id": "Toy-v0", "entry_point": entry_point, "kwargs": kwargs}
+    spec["additional_wrappers"] = [{"name": "W", "entry_point": x, "kwargs": {}} for x in wrappers]
+    file.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
+    return file.parent
+
+
+CALLS = []
+
+
+def make_env(env=None):
+    CALLS.append(env)
+    return env or Scripted()
+
+
+@pytest.mark.parametrize(
+    ("entry_point", "wrappers"),
+    [(f"{__name__}:make_env", ()), ("tests.datasets.toy:Scripted", [f"{__name__}:make_env"])],
+)
+def test_a_function_that_the_metadata_names_runs_only_if_trusted(tmp_path, entry_point, wrappers):
+    folder = without_a_space(tmp_path, entry_point, wrappers)
+    CALLS.clear()
+    for source in (folder, "toy/scripted-v0", folder / "main_data.hdf5"):
+        with pytest.raises(ValueError, match=r"make_env.*trust.*minari.MinariDataset\("):
+            datasets.load(source)
+    assert not CALLS
+    assert_same(held(*datasets.load(minari.MinariDataset(folder))), expected(12))
+
+
+def test_a_module_that_the_metadata_names_is_imported_only_if_registered(tmp_path, monkeypatch):
+    (tmp_path / "lazy_toy.py").write_text("from tests.datasets.toy import Scripted")
+    monkeypatch.syspath_prepend(tmp_path)
+    folder = without_a_space(tmp_path, "lazy_toy:Scripted", ["gymnasium.wrappers.common:Autoreset"])
+    with pytest.raises(ValueError, match="import its module first"):
+        datasets.load(folder)
+    assert "lazy_toy" not in sys.modules
+    spec = gymnasium.envs.registration.EnvSpec("Toy-v0", "lazy_toy:Scripted")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert_same(held(*datasets.load(folder)), expected(12))
+    del sys.modules["lazy_toy"]
+
+
+def test_no_space_and_no_env_is_damage(tmp_path):
+    file = without_a_space(tmp_path, None) / "metadata.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"env_spec": None}))
+    with pytest.raises(ValueError, match="damaged: it lacks a space"):
+        datasets.load(file.parent)
+
+
+def test_a_dataset_cannot_read_another_file(tmp_path):
+    collect()
+    (tmp_path / "private").write_bytes(b"abc")
+    with h5py.File(tmp_path / "toy/scripted-v0/data/main_data.hdf5", "a") as file:
+        file.create_dataset("episode_0/infos/x", (3,), "u1", external=tmp_path / "private")
+    with pytest.raises(ValueError, match="'episode_0/infos/x' takes its values from another"):
+        datasets.load("toy/scripted-v0")
+
+
+@pytest.fixture(params=["arrow", "parquet"])
+def table_format(request):
+    pytest.importorskip("pyarrow")
+    return request.param
+
+
+def test_extras_in_a_table_format_come_back_as_from_hdf5(table_format):
+    count = np.arange(12)
+    extras = {
+        "value": count / 2,
+        "policy": {"logits": np.outer(count, [1.0, 2.0]), "greedy": count % 2 == 0},
+        "pair": (count.astype(np.uint8), count.reshape(12, 1, 1)),
+    }
+    steps = play(Scripted(), 12).replace(extras=extras, continuation=np.full(12, 0.5))
+    buffer, state = filled(steps)
+    dataset = datasets.to_minari("table-v0", buffer, state, data_format=table_format)
+    assert dataset[0].infos["value"].tolist() == [0, 0.5, 1, 0]
+    datasets.to_minari("hdf5-v0", buffer, state)
+    got, want = (held(*datasets.load(name)) for name in ("table-v0", "hdf5-v0"))
+    assert_same(got, want)
+    assert_same(got.extras["infos"], extras | {"continuation": steps.continuation})
+    assert jax.tree.map(np.result_type, got) == jax.tree.map(np.result_type, want)
+
+
+def test_infos_with_a_row_for_the_reset_are_not_padded(table_format):
+    buffer, state = datasets.load(collect(record_infos=True))
+    datasets.to_minari("table-v0", buffer, state, data_format=table_format)
+    assert_same(held(*datasets.load("table-v0")), held(buffer, state))
+
+
+def test_what_a_table_format_cannot_hold_is_refused(table_format):
+    steps = play(Scripted(), 3).replace(reward=np.ones((3, 2)))
+    with pytest.raises(ValueError, match="one reward for each step.*'hdf5'"):
+        datasets.to_minari("bad-v0", *filled(steps), data_format=table_format)
+    buffer, column = Buffer(40_000), np.zeros(40_000)
+    state = buffer.extend(buffer.init(Step(0.0, 0.0, 0.0)), Step(column, column, column))
+    with pytest.raises(ValueError, match="32,768 steps or more.*'hdf5'"):
+        datasets.to_minari("bad-v0", buffer, state, final_obs="repeat", data_format=table_format)
+
+
+def test_an_episode_that_minari_reads_in_part_is_refused(table_format):
+    column, space = np.zeros(40_000), spaces.Box(0, 1, (), float)
+    episode = EpisodeBuffer(
+        observations=np.zeros(40_001),
+        actions=column,
+        rewards=column,
+        terminations=column > 0,
+        truncations=column > 0,
+    )
+    minari.create_dataset_from_buffers(
+        "long-v0", [episode], observation_space=space, action_space=space, data_format=table_format
+    )
+    with pytest.raises(ValueError, match="of this dataset's 40,000 steps"):
+        datasets.load("long-v0")
+
+
+def test_a_failed_export_does_not_block_the_next(tmp_path, monkeypatch):
+    buffer, state = filled(play(Scripted(), 12))
+    with pytest.raises(ValueError, match="No storage implemented"):
+        datasets.to_minari("again-v0", buffer, state, data_format="csv")
+    create = minari.create_dataset_from_buffers
+
+    def interrupted(*args, **kwargs):
+        create(*args, **kwargs)
+        assert not (tmp_path / "again-v0").exists()  # So a kill here blocks nothing either.
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(minari, "create_dataset_from_buffers", interrupted)
+        datasets.to_minari("again-v0", buffer, state)
+    assert not list(tmp_path.iterdir())
+    assert datasets.to_minari("again-v0", buffer, state).id == "again-v0"
+    with pytest.raises(ValueError, match="already exists"):
+        datasets.to_minari("again-v0", *filled(play(Scripted(), 3)))
+    assert list(minari.list_local_datasets()) == ["again-v0"]
+    assert_same(held(*datasets.load("again-v0")), expected(12))
