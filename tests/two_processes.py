@@ -1,12 +1,14 @@
 """One of the two processes of `test_two_processes`. Each has two CPU devices."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from jax.experimental.multihost_utils import process_allgather
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay
@@ -34,6 +36,16 @@ def main(address, folder, rank):
     jaxreplay.save(folder, buffer, state)
     with pytest.raises(ValueError, match="more steps added"):
         jaxreplay.save(folder, buffer, early)
+
+    with tempfile.TemporaryDirectory() as own:
+        with pytest.raises((FileNotFoundError, RuntimeError), match="a folder that they share"):
+            jaxreplay.save(own, buffer, state)
+        assert not Path(own, "manifest.json").exists()
+
+        # A mesh of this process's own devices involves no other process.
+        alone = jaxreplay.ShardedBuffer(plain, Mesh(jax.local_devices(), "data"), "data")
+        jaxreplay.save(own, alone, alone.add(alone.init(0), np.arange(4) + rank))
+        assert plain.contents(jaxreplay.load(own, plain)).data[0].tolist()[0] == rank
 
     states = state, jaxreplay.load(folder, buffer)
     before, after = (process_allgather(buffer.sample(s, key, 64), tiled=True) for s in states)

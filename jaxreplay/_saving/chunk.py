@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-import math
+import hashlib
 
 import numpy as np
 
 Tensors = dict[str, np.ndarray]
 
 
-def same_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Which rows are equal bit for bit, so that a NaN equals itself."""
+def same_rows(a: np.ndarray, b: np.ndarray, axes: int = 1) -> np.ndarray:
+    """Which rows, on the first `axes`, are equal bit for bit, so that a NaN equals itself."""
     bits = f"u{a.itemsize}"
-    return (a.view(bits) == b.view(bits)).reshape(len(a), math.prod(a.shape[1:])).all(1)
+    return (a.view(bits) == b.view(bits)).all(tuple(range(axes, a.ndim)))
 
 
 def _next_names(tensors: Tensors) -> list[str]:
@@ -45,7 +45,13 @@ class Chunk:
         found = (own == env - self.first_env) & (offset >= 0) & (offset < self.count[own])
         return np.where(found, self._first_row[own] + offset, -1)
 
-    def next_differs(self) -> np.ndarray:
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of which steps the rows are, and not of their values."""
+        numbers = np.concatenate([[self.first_env], self.start, self.count]).astype("<i8")
+        return hashlib.sha256(numbers.tobytes()).hexdigest()[:16]
+
+    def _next_differs(self) -> np.ndarray:
         """The rows whose `next_obs` is not the `obs` of the following row."""
         differs = np.zeros(self.count.sum(), bool)
         differs[-1] = True
@@ -57,7 +63,7 @@ class Chunk:
     def encode(self) -> Tensors:
         tensors = self.tensors | {"start": self.start, "count": self.count}
         if names := _next_names(self.tensors):
-            tensors["own_next_obs"] = differs = self.next_differs()
+            tensors["own_next_obs"] = differs = self._next_differs()
             tensors |= {name: tensors[name][differs] for name in names}
         return tensors
 

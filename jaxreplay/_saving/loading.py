@@ -1,5 +1,6 @@
 """`load`."""
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -7,17 +8,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._core import snapshot
 from jaxreplay._core.state import Layout, State
 from jaxreplay._drawing.prioritised import LARGEST, SMALLEST
-from jaxreplay._saving import description, parts
-from jaxreplay._saving.chunk import Chunk, Tensors
+from jaxreplay._saving import cuts, description, parts
+from jaxreplay._saving.chunk import Chunk, Tensors, same_rows
 from jaxreplay._saving.folder import Folder
-from jaxreplay._saving.saved import Saved, chunks_of
+from jaxreplay._saving.saved import Saved
 from jaxreplay._sharded.buffer import ShardedBuffer
 from jaxreplay._step import PyTree
 from jaxreplay._store.schema import Schema
+
+_ATTEMPTS = 20
 
 
 def load(
@@ -31,10 +35,11 @@ def load(
 
     With the same buffer, later samples are the same key for key. The buffer may also have another
     capacity (the newest steps are kept), other views and options, or another number of devices.
-    It must have the same `num_envs`.
+    It must have the same `num_envs`. While the folder is being saved to, it returns the old save
+    or the new.
 
     Args:
-        path: The save's folder.
+        path: The save's folder, as a local path or a URL that fsspec serves.
         buffer: The buffer that the state is for.
         example: As for `Buffer.init`. Needed only if steps hold pytree classes of your own. If
             given, the save must match it.
@@ -59,7 +64,44 @@ def load_with_notes(
     given: Schema | None,
     progress: bool,
 ) -> tuple[State, dict[str, Any]]:
-    (local, shards), saved = parts.local_buffer(buffer), Saved(Folder(path))
+    _arguments.boolean("progress", progress)
+    folder, leads = Folder(path), parts.leads(buffer)
+    found: list[tuple[State, dict[str, Any]]] = []
+
+    def attempt() -> str | None:
+        """Loads, and says which save it was; or `None`, if a newer one took its files away."""
+        saved = Saved(folder)
+        try:
+            found.append((_state(saved, buffer, given, progress), saved.manifest["notes"]))
+        except FileNotFoundError:
+            if folder.has_manifest(saved.manifest):
+                raise
+            return None
+        return saved.manifest["sha256"]
+
+    def hold_savers_back() -> None:
+        if leads and folder.storage.is_writable():
+            locks.enter_context(folder.storage.lock())
+
+    # NaN and infinity are data here: a return that is not known yet is NaN.
+    with jax.debug_nans(False), jax.debug_infs(False), contextlib.ExitStack() as locks:
+        for number in range(_ATTEMPTS):
+            if number == 1:  # Only now, so that a load as a rule writes nothing and stops nobody.
+                parts.everywhere(buffer, hold_savers_back)
+            loaded = set(parts.everywhere(buffer, attempt))
+            if len(loaded) == 1 and None not in loaded:
+                return found[0]
+            found.clear()
+    raise RuntimeError(
+        f"In {_ATTEMPTS} attempts, the save in {folder.name} never stayed the same for a whole "
+        "load. Pause the run that saves there, and give all processes a folder that they share."
+    )
+
+
+def _state(
+    saved: Saved, buffer: Buffer | ShardedBuffer, given: Schema | None, progress: bool
+) -> State:
+    (local, shards), path = parts.local_buffer(buffer), saved.folder.name
     if given is None:
         given = description.rebuild(saved.manifest["schema"])
         given = local.frames._given(given) if local.frames else given
@@ -71,7 +113,7 @@ def load_with_notes(
             f"The save in {path} has {num_envs} envs. Use Buffer(num_envs={num_envs})."
         )
     build = functools.partial(_part, saved, local, layout, shards, progress)
-    return parts.join(buffer, build), saved.manifest["notes"]
+    return parts.join(buffer, build)
 
 
 def _part(
@@ -81,11 +123,15 @@ def _part(
     envs = slice(position * ring.num_envs, (position + 1) * ring.num_envs)
     counters = {name: x[envs] for name, x in saved.gathered("env/").items()}
     first = counters["added"] - np.minimum(counters["size"], ring.capacity)
-    chunks = chunks_of(envs.start, first, counters["added"], length)
+    lag = saved.aligned_lag[envs]
+    chunks = list(cuts.chunks_of(envs.start, first, counters["added"], lag, length).values())
+    chain = _Chain(ring.num_envs) if layout.store.shares_frames else None
 
     state = snapshot.start(layout, counters, first)
     for chunk in parts.shown(chunks, "load", progress):
-        tensors = _block(saved, "steps", chunk, layout.store.shares_frames)
+        tensors = _block(saved, "steps", chunk)
+        if chain:
+            chain.check(chunk, tensors)
         if saved.manifest["return_to_go"] != buffer.return_to_go:
             tensors.pop("return_to_go", None)
         block = _fields(layout.store.schema, tensors)
@@ -105,15 +151,13 @@ def _part(
     return state
 
 
-def _block(saved: Saved, kind: str, wanted: Chunk, shares_frames: bool = False) -> Tensors:
+def _block(saved: Saved, kind: str, wanted: Chunk) -> Tensors:
     """The steps of `wanted` as `[T, E, ...]` tensors, each env's from row 0."""
     env, number = wanted.ids
     column = env - wanted.first_env
     row, block = number - wanted.start[column], {}
     for entry in saved.entries(kind, wanted):
         chunk = saved.chunk(entry)
-        if shares_frames:
-            _check_frames_chain(chunk)
         source = chunk.rows(env, number)
         found = source >= 0
         for name, x in chunk.tensors.items():
@@ -124,14 +168,32 @@ def _block(saved: Saved, kind: str, wanted: Chunk, shares_frames: bool = False) 
     return block
 
 
-def _check_frames_chain(chunk: Chunk) -> None:
-    (env, number), tensors = chunk.ids, chunk.tensors
-    goes_on = ~(tensors["terminated"] | tensors["truncated"])[:-1] & (env[1:] == env[:-1])
-    if (broken := np.flatnonzero(goes_on & chunk.next_differs()[:-1])).size:
-        raise ValueError(
-            f"In the save, next_obs of step {number[broken[0]]} of env {env[broken[0]]} is not the "
-            "next step's obs, so Frames would lose one of them. Load it without frames."
-        )
+class _Chain:
+    """Follows the blocks, to see that inside an episode each `next_obs` is the next `obs`."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._goes_on = np.zeros(num_envs, bool)
+        self._next_obs: Tensors = {}
+
+    def check(self, chunk: Chunk, block: Tensors) -> None:
+        ended = block["terminated"] | block["truncated"]
+        goes_on = np.concatenate([self._goes_on[None], ~ended[:-1]])
+        goes_on &= np.arange(len(ended))[:, None] < chunk.count[None]
+        (env,) = np.nonzero(chunk.count)
+        last = chunk.count[env] - 1
+        self._goes_on[env] = ~ended[last, env]
+        for name in [name for name in block if name.startswith("next_obs")]:
+            obs, next_obs = block[name.removeprefix("next_")], block[name]
+            carried = self._next_obs.setdefault(name, np.zeros_like(obs[0]))
+            pairs = (carried[None], obs[:1]), (next_obs[:-1], obs[1:])
+            same = np.concatenate([same_rows(*pair, axes=2) for pair in pairs])
+            for t, e in np.argwhere(goes_on & ~same):
+                raise ValueError(
+                    f"In the save, next_obs of step {chunk.start[e] + t - 1} of env "
+                    f"{chunk.first_env + e} is not the next step's obs, so Frames would lose one "
+                    "of them. Load it without frames."
+                )
+            carried[env] = next_obs[last, env]
 
 
 def _fields(schema: Schema, tensors: Tensors) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreplay._buffer import Buffer
 from jaxreplay._core.state import State
+from jaxreplay._saving.extra import require
 from jaxreplay._sharded.buffer import ShardedBuffer
 
 T = TypeVar("T")
@@ -36,6 +37,13 @@ def split(buffer: Buffer | ShardedBuffer, state: State) -> dict[int, State]:
 
     shards = [shard for shard in state.store.size.addressable_shards if shard.replica_id == 0]
     return {(shard.index[0].start or 0) // num_envs: on(shard.device) for shard in shards}
+
+
+def leads(buffer: Buffer | ShardedBuffer) -> bool:
+    """Whether this process, of those that hold the buffer, does what only one may do."""
+    if not isinstance(buffer, ShardedBuffer):
+        return True
+    return buffer.mesh.devices.flat[0] in buffer._sharding().addressable_devices
 
 
 def join(buffer: Buffer | ShardedBuffer, build: Callable[[int], State]) -> State:
@@ -85,8 +93,4 @@ def everywhere(buffer: Buffer | ShardedBuffer, work: Callable[[], Any]) -> list[
 def shown(items: list[T], label: str, progress: bool) -> Iterable[T]:
     if not progress:
         return items
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        raise ImportError('progress=True needs tqdm: pip install ".[save]".') from None
-    return tqdm(items, desc=label, unit="chunk")
+    return require("tqdm.auto", "progress=True").tqdm(items, desc=label, unit="chunk")

@@ -15,37 +15,54 @@ class Saved:
         self._chunks: dict[tuple[str, int], list[Entry]] = {}
         for entry in self.manifest["files"]:
             self._chunks.setdefault((entry["kind"], entry.get("chunk", 0)), []).append(entry)
+        self.part_entries = self._chunks["envs", 0]
 
     @functools.cached_property
     def parts(self) -> list[Tensors]:
         """The counters and totals of each part, in the order of their envs."""
-        return [self.folder.read(entry) for entry in self._chunks["envs", 0]]
+        return [self.folder.read(entry) for entry in self.part_entries]
 
     def gathered(self, prefix: str) -> Tensors:
         """The tensors under `prefix` of all parts, joined along their first axis."""
         names = [name for name in self.parts[0] if name.startswith(prefix)]
         return {n.removeprefix(prefix): np.concatenate([p[n] for p in self.parts]) for n in names}
 
+    def _listed(self, key: str) -> np.ndarray:
+        return np.array([x for entry in self.part_entries for x in entry[key]], np.int64)
+
+    @functools.cached_property
+    def added(self) -> np.ndarray:
+        is_first = self.manifest["version"] == 1
+        return self.gathered("env/")["added"] if is_first else self._listed("added")
+
+    @functools.cached_property
+    def lag(self) -> np.ndarray:
+        is_first = self.manifest["version"] == 1
+        return np.zeros(self.manifest["num_envs"], np.int64) if is_first else self._listed("lag")
+
+    @functools.cached_property
+    def aligned_lag(self) -> np.ndarray:
+        """Gives the same cuts as `lag`, with every part's newest chunk at the same index."""
+        lag, length = self.lag.copy(), self.manifest["chunk_length"]
+        for envs in (slice(*entry["envs"]) for entry in self.part_entries):
+            lag[envs] -= (self.added[envs] + lag[envs]).max() // length * length
+        return lag
+
+    @functools.cached_property
+    def writes(self) -> int:
+        """How often `write` was called on plain items."""
+        is_first = self.manifest["version"] == 1
+        return int(max(self.gathered("all/")["writes"] if is_first else self._listed("writes")))
+
     def entries(self, kind: str, wanted: Chunk) -> Iterator[Entry]:
         """The files that may hold some of the steps of `wanted`."""
         env, number = wanted.ids
-        length = self.manifest["chunk_length"]
-        for index in range(number.min() // length, number.max() // length + 1):
-            for entry in self._chunks.get((kind, index), ()):
-                if entry["envs"][0] <= env[-1] and env[0] < entry["envs"][1]:
+        index = (number + self.lag[env]) // self.manifest["chunk_length"]
+        for one in np.unique(index):
+            envs = env[index == one]
+            for entry in self._chunks.get((kind, int(one)), ()):
+                if ((entry["envs"][0] <= envs) & (envs < entry["envs"][1])).any():
                     yield entry
 
     def chunk(self, entry: Entry) -> Chunk:
         return Chunk.decode(entry["envs"][0], self.folder.read(entry))
-
-
-def chunks_of(first_env: int, first: np.ndarray, stop: np.ndarray, length: int) -> list[Chunk]:
-    """Empty chunks for each env's steps `first` to `stop`, cut at multiples of `length`."""
-    spans = {
-        (a // length, (b - 1) // length + 1) for a, b in zip(first, stop, strict=True) if b > a
-    }
-    chunks = []
-    for index in sorted({index for span in spans for index in range(*span)}):
-        start, end = (np.clip(x, index * length, (index + 1) * length) for x in (first, stop))
-        chunks.append(Chunk(first_env, start, end - start, {}))
-    return chunks

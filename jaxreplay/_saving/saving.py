@@ -2,22 +2,22 @@
 
 import dataclasses
 import os
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
+from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._core import snapshot
-from jaxreplay._core.state import Layout, State
-from jaxreplay._saving import description, parts
-from jaxreplay._saving.chunk import Chunk, same_rows
+from jaxreplay._core.state import State
+from jaxreplay._saving import cuts, description, fetching, parts
+from jaxreplay._saving.chunk import Chunk, Tensors
+from jaxreplay._saving.draft import Draft, drafting
 from jaxreplay._saving.folder import Entry, Folder
-from jaxreplay._saving.saved import Saved, chunks_of
+from jaxreplay._saving.past import Past
 from jaxreplay._sharded.buffer import ShardedBuffer
-from jaxreplay._step import StepId
 
-_SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS = 2**16, 2**23, 32
+T = TypeVar("T")
 
 
 def save(
@@ -27,20 +27,25 @@ def save(
     *,
     overwrite: bool = False,
     progress: bool = False,
+    verify: bool = True,
 ) -> None:
     """Writes a state to a folder, in a format that every later release opens.
 
     Saving to the same folder again writes only what changed. If the process dies or the disk
-    fills, the previous save stays loadable. It needs the extra `save`.
+    fills, the previous save stays loadable. Saves to one folder take turns. It needs the extra
+    `save`.
 
     Args:
-        path: A new or empty folder, or an earlier save. With several processes, all call `save`
-            with a folder that they share.
+        path: A new or empty folder, or an earlier save; a local path or a URL that fsspec serves.
+            With several processes, all call `save` with a folder that they share.
         buffer: The buffer that `state` belongs to.
         state: The state to save.
         overwrite: Replaces a save that cannot be this run's past: one with another schema, more
             steps, or other observations at the same ids. Other files are never overwritten.
         progress: Shows a progress bar.
+        verify: Reads the earlier save's files back, to mend any that are damaged and to compare
+            their observations. With `False` they are checked by name and size only. Steps that
+            changed are found and written either way.
 
     Examples:
         >>> import tempfile
@@ -51,7 +56,7 @@ def save(
         ...     buffer.contents(load(folder, buffer)).data.tolist()
         [11, 12, 13]
     """
-    save_with_notes(path, buffer, state, {}, overwrite, progress)
+    save_with_notes(path, buffer, state, {}, overwrite, progress, verify)
 
 
 def save_with_notes(
@@ -61,153 +66,80 @@ def save_with_notes(
     notes: dict[str, Any],
     overwrite: bool,
     progress: bool,
+    verify: bool = True,
 ) -> None:
-    local, shards = parts.local_buffer(buffer)
+    for name, flag in (("overwrite", overwrite), ("progress", progress), ("verify", verify)):
+        _arguments.boolean(name, flag)
+    (local, shards), leads = parts.local_buffer(buffer), parts.leads(buffer)
     layout, folder = buffer._layout(state), Folder(path)
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
+        raise TypeError("state is traced, but save writes files. Call it outside jit and vmap.")
     manifest: dict[str, Any] = {
         "num_envs": layout.store.ring.num_envs * shards,
-        "chunk_length": _chunk_length(layout),
+        "chunk_length": cuts.chunk_length(layout),
         "return_to_go": local.return_to_go,
         "alpha": local.priority and local.priority.alpha,
         "schema": description.describe(layout.store.schema),
         "notes": notes,
     }
-    leads = shards == 1 or jax.process_index() == 0
 
     def write() -> list[Entry]:
-        writer = _Writer(folder, layout, manifest, overwrite)
+        if not leads:
+            folder.storage.create()
+        past = Past(folder, layout.store.schema, manifest["num_envs"], overwrite, verify)
         own = parts.split(buffer, state).items()
-        return [entry for position, part in own for entry in writer.part(position, part, progress)]
+        return [entry for at, part in own for entry in _part(draft, past, at, part, progress)]
 
-    parts.everywhere(buffer, folder.has_save)  # A folder that is not ours is not even swept.
-    try:
+    # NaN and infinity are data here: a return that is not known yet is NaN.
+    with jax.debug_nans(False), jax.debug_infs(False), drafting(folder) as draft:
+        parts.everywhere(buffer, draft.lock if leads else folder.check_is_ours)
         entries = [entry for written in parts.everywhere(buffer, write) for entry in written]
         manifest["files"] = sorted(entries, key=lambda e: (e["kind"], e["envs"], e.get("chunk")))
-        parts.everywhere(buffer, lambda: folder.commit(manifest) if leads else None)
-    finally:
-        parts.everywhere(buffer, lambda: folder.sweep() if leads else None)
+        parts.everywhere(buffer, lambda: draft.stage(manifest) if leads else draft.keep())
+        draft.keep()
+        parts.everywhere(buffer, lambda: draft.commit() if leads else None)
 
 
-def _chunk_length(layout: Layout) -> int:
-    """Steps of each env in a chunk: a small share of the ring, and of the memory."""
-    ring, leaves = layout.store.ring, [x for _, f in layout.store.schema.recorded for x in f.leaves]
-    row = ring.num_envs * (32 + sum(leaf.nbytes for leaf in leaves))
-    length = min(max(ring.capacity // _CHUNKS, _SMALLEST_CHUNK // row), _LARGEST_CHUNK // row)
-    return max(1, min(length, ring.capacity))
+def _part(draft: Draft, past: Past, position: int, state: State, progress: bool) -> list[Entry]:
+    """Writes the files of one part, except those of the last save that still hold."""
+    counters, totals = snapshot.counters(state), snapshot.totals(state)
+    added, length = counters["added"], cuts.chunk_length(state.layout)
+    envs = range(position * len(added), (position + 1) * len(added))
+    held = Chunk(envs.start, added - counters["size"], counters["size"], {})
+    lag = cuts.choose_lag(held.start, added, past.lag(envs), length)
+    chunks = cuts.chunks_of(envs.start, held.start, added, lag, length)
+    fixed = past.check_counts(envs, added, totals)
+    past.check_values(state, held, {chunk.fingerprint for chunk in chunks.values()}, fixed)
+
+    def fetch(chunk: Chunk) -> dict[str, Tensors]:
+        return _by_kind(fetching.tensors(state, envs.start, chunk, length))
+
+    tensors = {f"env/{name}": x for name, x in counters.items()}
+    tensors |= {f"all/{name}": x for name, x in totals.items()}
+    facts = {"added": added.tolist(), "lag": lag.tolist()}
+    facts |= {"writes": totals["writes"].tolist()} if "writes" in totals else {}
+    place = {"envs": [envs.start, envs.stop]}
+    entries = [draft.write(f"envs-{envs.start}", tensors) | {"kind": "envs"} | place | facts]
+    # The device works one chunk ahead. Further ahead, each chunk would hold scratch memory.
+    upcoming = (fetching.fingerprints(state, chunk, length) for chunk in chunks.values())
+    pending = next(upcoming, None)
+    for index, chunk in parts.shown(list(chunks.items()), "save", progress):
+        assert pending is not None
+        fingerprints = _by_kind(pending())
+        files = {kind: past.match(kind, chunk, x, fixed) for kind, x in fingerprints.items()}
+        fetched = None if files["steps"] else fetch(chunk)
+        pending = next(upcoming, None)
+        for kind, file in files.items():
+            if not (file and past.is_intact(file)):
+                fetched = fetched or fetch(chunk)
+                encoded = dataclasses.replace(chunk, tensors=fetched[kind]).encode()
+                file = draft.write(f"{kind}-{envs.start}-{index}", encoded)
+            facts = {"chunk": index, "rows": chunk.fingerprint, "fingerprints": fingerprints[kind]}
+            entries.append(file | {"kind": kind} | place | facts)
+    return entries
 
 
-class _Writer:
-    """Writes the data files of one save, and reuses those of the last that still hold."""
-
-    def __init__(
-        self, folder: Folder, layout: Layout, manifest: dict[str, Any], overwrite: bool
-    ) -> None:
-        self._folder, self._layout, self._overwrite = folder, layout, overwrite
-        self._length = manifest["chunk_length"]
-        self._old: Saved | None = None
-        if not folder.has_save():
-            return
-        try:
-            old = Saved(folder)
-        except ValueError as error:
-            self._differs(f"cannot be read ({error})")
-            return
-        if leaf := description.difference(old.manifest["schema"], layout.store.schema):
-            self._differs(f"has another schema: {leaf}")
-        elif old.manifest["num_envs"] != manifest["num_envs"]:
-            self._differs(f"has {old.manifest['num_envs']} envs, not {manifest['num_envs']}")
-        else:
-            self._old = old
-
-    def _differs(self, how: str) -> None:
-        if not self._overwrite:
-            self._refuse(how)
-
-    def _refuse(self, how: str) -> NoReturn:
-        raise ValueError(
-            f"The save in {self._folder.path} is not this run's past: it {how}. Choose another "
-            "path, or pass overwrite=True to replace it."
-        )
-
-    def part(self, position: int, state: State, progress: bool) -> list[Entry]:
-        counters, totals = snapshot.counters(state), snapshot.totals(state)
-        added = counters["added"]
-        envs = [position * len(added), (position + 1) * len(added)]
-        fixed = self._check_past(added, envs, totals)
-
-        tensors = {f"env/{name}": x for name, x in counters.items()}
-        tensors |= {f"all/{name}": x for name, x in totals.items()}
-        entries = [self._folder.write(f"envs-{envs[0]}", tensors) | {"kind": "envs", "envs": envs}]
-        chunks = chunks_of(envs[0], added - counters["size"], added, self._length)
-        for chunk in parts.shown(chunks, "save", progress):
-            index = int(chunk.ids[1][0]) // self._length
-            for kind, tensors in self._fetch(state, chunk).items():
-                full = dataclasses.replace(chunk, tensors=tensors)
-                file = self._reusable(kind, full, fixed)
-                file = file or self._folder.write(f"{kind}-{envs[0]}-{index}", full.encode())
-                entries.append(file | {"kind": kind, "envs": envs, "chunk": index})
-        return entries
-
-    def _check_past(self, added: np.ndarray, envs: list[int], totals: dict[str, Any]) -> list[str]:
-        """Refuses a save that is ahead, and returns the leaves that one run never changes."""
-        if self._old is None or self._overwrite:
-            return []
-        try:
-            before, old_totals = self._old.gathered("env/")["added"], self._old.gathered("all/")
-        except (FileNotFoundError, ValueError) as error:
-            self._refuse(f"cannot be read ({error})")
-        if (ahead := np.flatnonzero(before[slice(*envs)] > added)).size:
-            env = ahead[0] + envs[0]
-            self._refuse(
-                f"has more steps added: {before[env]} for env {env}, not {added[ahead[0]]}"
-            )
-        schema = self._layout.store.schema
-        if not schema.plain:
-            return schema.names("obs")
-        return schema.names("extras") if totals["writes"][0] <= old_totals["writes"].max() else []
-
-    def _fetch(self, state: State, chunk: Chunk) -> dict[str, dict[str, np.ndarray]]:
-        (env, number), schema = chunk.ids, self._layout.store.schema
-        spare = (0, self._length * len(chunk.count) - len(env))  # One shape compiles once.
-        id = StepId(
-            np.pad(env - chunk.first_env, spare).astype(np.int32),
-            np.pad(number, spare).astype(np.uint32),
-        )
-        tensors = {
-            name: description.to_tensor(x)[: len(env)]
-            for field, tree in snapshot.steps(state, id).items()
-            for name, x in zip(schema.names(field), jax.tree.leaves(tree), strict=True)
-        }
-        if "priority" not in tensors:
-            return {"steps": tensors}
-        # Priorities change all the time, and in a file of their own leave the steps' files alone.
-        return {"priorities": {"priority": tensors.pop("priority")}, "steps": tensors}
-
-    def _reusable(self, kind: str, chunk: Chunk, fixed: list[str]) -> Entry | None:
-        """An old file that holds exactly these steps, and perhaps some since evicted."""
-        if self._old is None:
-            return None
-        reusable = None
-        for entry in self._old.entries(kind, chunk):
-            try:
-                old = self._old.chunk(entry)
-            except (FileNotFoundError, ValueError):
-                continue  # Writing the chunk anew mends the save.
-            rows = old.rows(*chunk.ids)
-            shared = rows >= 0
-            changed = [
-                name
-                for name, x in chunk.tensors.items()
-                if name not in old.tensors
-                or not same_rows(x[shared], old.tensors[name][rows[shared]]).all()
-            ]
-            if other := [name for name in changed if name in fixed]:
-                self._refuse(f"has other values of {other[0]} at the same ids")
-            # Under overwrite, the old file's other steps may be another run's.
-            exact = old.count.sum() == chunk.count.sum() or not self._overwrite
-            alike = (old.first_env, len(old.count)) == (chunk.first_env, len(chunk.count))
-            alike &= old.tensors.keys() == chunk.tensors.keys()
-            alike &= self._old.manifest["chunk_length"] == self._length
-            if alike and exact and shared.all() and not changed:
-                reusable = entry
-        return reusable
+def _by_kind(named: dict[str, T]) -> dict[str, dict[str, T]]:
+    """Priorities change all the time, and in a file of their own leave the steps' files alone."""
+    kinds = {"priorities": {"priority": named.pop("priority")}} if "priority" in named else {}
+    return kinds | {"steps": named}
