@@ -140,6 +140,7 @@ def test_without_verify_no_file_is_read_and_only_changes_are_fetched(tmp_path, m
     with monkeypatch.context() as patch:
         plain_read, plain_fetch = Disk.read, fetching.tensors
         patch.setattr(Disk, "read", lambda self, name: read.add(name) or plain_read(self, name))
+        patch.setattr(Disk, "sha256", lambda self, name: read.add(name))
         patch.setattr(fetching, "tensors", lambda *a: fetched.append(a) or plain_fetch(*a))
         save(tmp_path, WIDE, state, verify=False)
     assert (read, len(fetched)) == ({"manifest.json"}, 3)

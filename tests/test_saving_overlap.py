@@ -156,7 +156,7 @@ def _save_with_a_signal(line, modules, path, state):
     "modules",
     [
         "jaxreplay._saving.draft",
-        pytest.param(("jaxreplay._saving.storage", "filelock"), marks=pytest.mark.slow, id="lock"),
+        pytest.param(("jaxreplay._saving.storage", "jaxreplay._saving.lock", "filelock"), marks=pytest.mark.slow, id="lock"),
     ],
 )
 def test_a_signal_handler_may_save_at_any_line_of_a_save(modules, exits, tmp_path):
@@ -185,6 +185,7 @@ def save_for_ever(folder, run):
     states = [run_state(run, steps) for steps in (20, 25)]
     for number, state in enumerate(itertools.cycle(states)):
         save(folder, RUNS, state, overwrite=True, verify=number % 3 == 0)
+        time.sleep(0.01)  # The lock keeps no queue, so a saver that never pauses would hog it.
         if number == 1:
             print(flush=True)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 
 import numpy as np
 
@@ -11,8 +12,10 @@ Tensors = dict[str, np.ndarray]
 
 def same_rows(a: np.ndarray, b: np.ndarray, axes: int = 1) -> np.ndarray:
     """Which rows, on the first `axes`, are equal bit for bit, so that a NaN equals itself."""
-    bits = f"u{a.itemsize}"
-    return (a.view(bits) == b.view(bits)).all(tuple(range(axes, a.ndim)))
+    rows, width = a.shape[:axes], math.prod(a.shape[axes:])
+    bits = f"u{math.gcd(width * a.itemsize, 8)}"
+    a, b = (np.ascontiguousarray(x).reshape(*rows, width).view(bits) for x in (a, b))
+    return (a == b).all(-1)
 
 
 def _next_names(tensors: Tensors) -> list[str]:

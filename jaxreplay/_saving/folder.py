@@ -86,8 +86,7 @@ class Folder:
                 "Choose a new or empty folder."
             )
 
-    def checked(self, entry: Entry) -> bytes:
-        """A file's bytes, if they are those that were written."""
+    def read(self, entry: Entry) -> Tensors:
         file = self._shown(entry["name"])
         try:
             data = self.storage.read(entry["name"])
@@ -95,7 +94,4 @@ class Folder:
             raise FileNotFoundError(f"{file} is missing from the save.") from None
         if hashlib.sha256(data).hexdigest() != entry["sha256"]:
             raise ValueError(f"{file} is damaged: it does not match its checksum.")
-        return data
-
-    def read(self, entry: Entry) -> Tensors:
-        return self.codec.load(self.checked(entry))
+        return self.codec.load(data)

@@ -126,9 +126,7 @@ class Past:
     def is_intact(self, entry: Entry) -> bool:
         if self._sizes.get(entry["name"]) != entry["bytes"]:
             return False
-        if self._verify:
-            try:
-                self._folder.checked(entry)
-            except (FileNotFoundError, ValueError):
-                return False
-        return True
+        try:
+            return not self._verify or self._folder.storage.sha256(entry["name"]) == entry["sha256"]
+        except FileNotFoundError:
+            return False

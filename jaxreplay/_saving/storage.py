@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 import re
 import threading
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxreplay._saving.extra import require
+from jaxreplay._saving.lock import locked
 
 LOCK = ".lock"
 
@@ -32,6 +34,10 @@ class Disk:
 
     def read(self, name: str) -> bytes:
         return (self._path / name).read_bytes()
+
+    def sha256(self, name: str) -> str:
+        with (self._path / name).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
 
     def create(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
@@ -65,8 +71,7 @@ class Disk:
         return os.access(self._path, os.W_OK)
 
     def lock(self) -> AbstractContextManager[Any]:
-        """Keeps out other threads and processes, but not a signal handler of this thread."""
-        return require("filelock").FileLock(self._path / LOCK, is_singleton=True)
+        return locked(self._path / LOCK)
 
 
 _URL_LOCKS: dict[str, AbstractContextManager[Any]] = {}
@@ -93,6 +98,9 @@ class Remote:
 
     def read(self, name: str) -> bytes:
         return self._system.cat_file(f"{self._path}/{name}")
+
+    def sha256(self, name: str) -> str:
+        return hashlib.sha256(self.read(name)).hexdigest()
 
     def create(self) -> None:
         if not self._system.exists(self._path):
