@@ -163,6 +163,7 @@ def test_changes_that_cancel_in_a_plain_sum_are_found(dtype, tmp_path):
             assert (buffer.contents(load(tmp_path, buffer)).data[:2] == items).all()
 
 
+@pytest.mark.slow
 def test_envs_at_unequal_rates_need_few_files_and_few_changes(tmp_path):
     envs, capacity = 256, 256
     buffer, rate = Buffer(envs * capacity, envs), np.linspace(0.5, 1, envs)

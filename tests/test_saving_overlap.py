@@ -156,7 +156,11 @@ def _save_with_a_signal(line, modules, path, state):
     "modules",
     [
         "jaxreplay._saving.draft",
-        pytest.param(("jaxreplay._saving.storage", "jaxreplay._saving.lock", "filelock"), marks=pytest.mark.slow, id="lock"),
+        pytest.param(
+            ("jaxreplay._saving.storage", "jaxreplay._saving.lock", "filelock"),
+            marks=pytest.mark.slow,
+            id="lock",
+        ),
     ],
 )
 def test_a_signal_handler_may_save_at_any_line_of_a_save(modules, exits, tmp_path):
