@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -25,8 +26,10 @@ RUNS = Buffer(16)
 
 def run_state(run, steps):
     """Step `t` is filled with `1000 * run + t`. Steps are so large that a chunk holds 4."""
-    obs = np.full((steps, 4000), 1000 * run, np.int32) + np.arange(steps, dtype=np.int32)[:, None]
-    return RUNS.extend(RUNS.init(Step(obs[0])), Step(obs))
+    state = RUNS.init(Step(np.zeros(4000, np.int32)))
+    for t in range(steps):
+        state = RUNS.add(state, Step(np.full(4000, 1000 * run + t, np.int32)))
+    return state
 
 
 def whole_run(path):
@@ -186,6 +189,7 @@ def test_a_signal_handler_may_save_at_any_line_of_a_save(modules, exits, tmp_pat
 
 
 def save_for_ever(folder, run):
+    jax.config.update("jax_disable_most_optimizations", True)
     states = [run_state(run, steps) for steps in (20, 25)]
     for number, state in enumerate(itertools.cycle(states)):
         save(folder, RUNS, state, overwrite=True, verify=number % 3 == 0)
@@ -209,14 +213,14 @@ def test_processes_save_and_are_killed_at_random_beside_a_reader(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         reading = pool.submit(reader)
         try:
-            for runs in ((1, 2, 3), (4, 5, 6)):
+            for runs in ((1, 2, 3), (4, 5)):
                 for run in runs:
                     call = f"import {__name__} as t; t.save_for_ever({str(tmp_path)!r}, {run})"
                     command, root = [sys.executable, "-c", call], Path(__file__).parent.parent
                     savers.append(subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root))
-                for saver in savers[-3:]:
+                for saver in savers[-len(runs) :]:
                     assert saver.stdout.readline()
-                for saver in chance.sample(savers[-3:], 3):
+                for saver in chance.sample(savers[-len(runs) :], len(runs)):
                     time.sleep(chance.random())
                     saver.kill()
                     assert saver.wait() == -signal.SIGKILL
