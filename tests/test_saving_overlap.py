@@ -185,7 +185,7 @@ def test_a_signal_handler_may_save_at_any_line_of_a_save(modules, exits, tmp_pat
     finally:
         signal.signal(signal.SIGUSR1, earlier)
     assert line > 30
-    assert loaded(tmp_path) == NEW
+    assert (loaded(tmp_path), len(files(tmp_path))) == (NEW, 4)
 
 
 def save_for_ever(folder, run):

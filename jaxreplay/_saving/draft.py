@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import json
 import secrets
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,23 +16,17 @@ import numpy as np
 from jaxreplay._saving.chunk import Tensors
 from jaxreplay._saving.folder import FORMAT, MANIFEST, OWN_FILE, VERSION, Entry, Folder, checksum
 
-_THREAD = threading.local()
-
 
 @contextlib.contextmanager
-def drafting(folder: Folder) -> Iterator["Draft"]:
+def drafting(folder: Folder, interrupts: bool) -> Iterator["Draft"]:
     """Gives a draft, and takes its files back if the block fails before the commit."""
-    draft = Draft(folder, interrupts := getattr(_THREAD, "is_saving", False))
-    try:
-        _THREAD.is_saving = True
-        with draft.locks:
-            try:
-                yield draft
-            except BaseException:
-                draft.discard()
-                raise
-    finally:
-        _THREAD.is_saving = interrupts
+    draft = Draft(folder, interrupts)
+    with draft.locks:
+        try:
+            yield draft
+        except BaseException:
+            draft.discard()
+            raise
 
 
 class Draft:

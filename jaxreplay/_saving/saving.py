@@ -1,7 +1,9 @@
 """`save`."""
 
 import dataclasses
+import inspect
 import os
+import traceback
 from typing import Any, TypeVar
 
 import jax
@@ -91,13 +93,19 @@ def save_with_notes(
         return [entry for at, part in own for entry in _part(draft, past, at, part, progress)]
 
     # NaN and infinity are data here: a return that is not known yet is NaN.
-    with jax.debug_nans(False), jax.debug_infs(False), drafting(folder) as draft:
+    with jax.debug_nans(False), jax.debug_infs(False), drafting(folder, _interrupts()) as draft:
         parts.everywhere(buffer, draft.lock if leads else folder.check_is_ours)
         entries = [entry for written in parts.everywhere(buffer, write) for entry in written]
         manifest["files"] = sorted(entries, key=lambda e: (e["kind"], e["envs"], e.get("chunk")))
         parts.everywhere(buffer, lambda: draft.stage(manifest) if leads else draft.keep())
         draft.keep()
         parts.everywhere(buffer, lambda: draft.commit() if leads else None)
+
+
+def _interrupts() -> bool:
+    """Whether another save is on the stack. A flag could be left set by a second interrupt."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    return sum(frame.f_code is save_with_notes.__code__ for frame, _ in stack) > 1
 
 
 def _part(draft: Draft, past: Past, position: int, state: State, progress: bool) -> list[Entry]:
