@@ -13,6 +13,7 @@ nav:
   - Datasets: datasets.md
   - Scale: scale.md
   - Performance: performance.md
+  - GPUs and TPUs: accelerators.md
   - Coming from another library: migrating.md
   - API reference: api.md
   - Architecture: architecture.md

@@ -40,6 +40,10 @@ def measure(name, builders, repeats, peer):
             contenders[contender] = built.contender() if isinstance(built, Loop) else built
         except ModuleNotFoundError as error:
             print(f"{name}: skipping {contender}, since {error.name} is not installed")
+        except Exception as error:
+            if contender == rows.OURS:
+                raise
+            print(f"{name}: skipping {contender}, which failed to start: {error!r}")
     results = race(contenders, repeats) if rows.OURS in contenders else {}
     print(name, {who: round(r["microseconds"], 1) for who, r in results.items()}, flush=True)
     return results

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.random import key_words
 from jaxreplay._config import Config
 from jaxreplay._core import inputs, reading, stats, writing
 from jaxreplay._core.plan import Plan
-from jaxreplay._core.state import Layout, State, empty
+from jaxreplay._core.state import Layout, State, empty, require_room
 from jaxreplay._core.stats import EpisodeStats, Stats
 from jaxreplay._drawing.prioritised import Priority
 from jaxreplay._options.frames import Frames
@@ -47,7 +47,7 @@ class Buffer(Config):
             Views then draw from finished episodes only.
 
     Examples:
-        >>> import jax
+        >>> import jax, jax.numpy as jnp
         >>> from jaxreplay import Step, Transitions
         >>> buffer = Buffer(1000, num_envs=2, view=Transitions(n_step=3))
         >>> state = buffer.init(Step(obs=jnp.zeros(4), reward=0.0, next_obs=jnp.zeros(4)))
@@ -85,6 +85,8 @@ class Buffer(Config):
         )
         self._set(view=views if len(views) > 1 else views[0], on_episode_end=hooks)
         self._plan.check()
+        if doubt := self._plan.doubt():
+            warnings.warn(doubt, stacklevel=3)
 
     @functools.cached_property
     def _plan(self) -> Plan:
@@ -111,10 +113,12 @@ class Buffer(Config):
     def _update(
         self, program: Callable[..., State], state: State, *args: Any, **static: Any
     ) -> State:
-        """Every change passes here, where `StatefulBuffer` makes it donate the state."""
-        return program(state, *args, **static)
+        """Every change passes here, where `StatefulBuffer` takes the call over."""
+        return program(state, *inputs.owned(args), **static)
 
     def _layout_for(self, example: PyTree) -> Layout:
+        if isinstance(example, State):
+            raise TypeError("example is a State. Pass state.example for an empty one like it.")
         layout = self._plan.layout(Schema.of(example))
         for hook in self.on_episode_end:
             hook._check(layout.store.schema)
@@ -146,10 +150,12 @@ class Buffer(Config):
 
         Examples:
             >>> buffer = Buffer(8)
-            >>> int(buffer.size(buffer.init({"x": jnp.zeros(3)})))
+            >>> int(buffer.size(buffer.init({"x": 0.0})))
             0
         """
-        return vary_like(empty(self._layout_for(example)), example)
+        layout = self._layout_for(example)
+        require_room(layout)
+        return vary_like(empty(layout), example)
 
     def add(self, state: State, step: PyTree, mask: Any = None) -> State:
         """Adds one step for each env. It writes in place under a `jit` that donates `state`.
@@ -177,7 +183,7 @@ class Buffer(Config):
 
         Examples:
             >>> buffer = Buffer(3)
-            >>> buffer.contents(buffer.extend(buffer.init(0), jnp.arange(5))).data.tolist()
+            >>> buffer.contents(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).data.tolist()
             [2, 3, 4]
         """
         layout = self._layout(state)
@@ -213,8 +219,9 @@ class Buffer(Config):
             [7, 7]
         """
         view, source = self._resolve(state, view)
-        batch_size = _arguments.integer("batch_size", batch_size)
-        return reading.sample(state, key_words(key), batch_size, view, source, self._beta(beta))
+        return reading.sample(
+            state, *inputs.key_and_size(key, batch_size), view, source, self._beta(beta)
+        )
 
     def num_anchors(self, state: State, *, view: View | None = None) -> Array:
         """Returns how many anchors the view has, as an int32 scalar.
@@ -222,7 +229,7 @@ class Buffer(Config):
         Examples:
             >>> from jaxreplay import Windows
             >>> buffer = Buffer(8, view=Windows(3))
-            >>> int(buffer.num_anchors(buffer.extend(buffer.init(0), jnp.arange(5))))
+            >>> int(buffer.num_anchors(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
             3
         """
         return reading.num_anchors(state, self._resolve(state, view)[1].rule)
@@ -241,7 +248,7 @@ class Buffer(Config):
 
         Examples:
             >>> buffer = Buffer(3)
-            >>> int(buffer.size(buffer.extend(buffer.init(0), jnp.arange(5))))
+            >>> int(buffer.size(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
             3
         """
         self._layout(state)
@@ -338,8 +345,7 @@ class Buffer(Config):
         """
         view, source = self._resolve(state, view)
         view._check_readable("epoch")
-        batch_size = _arguments.integer("batch_size", batch_size)
-        return reading.epoch(state, key_words(key), batch_size, source.rule)
+        return reading.epoch(state, *inputs.key_and_size(key, batch_size), source.rule)
 
     def shift(self, state: State, id: StepId, offset: Any) -> StepId:
         """Moves ids by `offset` steps, stopping at the first and last stored step of the episode.
@@ -416,7 +422,7 @@ class Buffer(Config):
 
         Examples:
             >>> buffer = Buffer(2)
-            >>> state = buffer.extend(buffer.init(0), jnp.arange(5))
+            >>> state = buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])
             >>> int(buffer.episode_stats(state).running_length)
             5
         """
@@ -449,14 +455,16 @@ class Buffer(Config):
             2.0
         """
         self._layout(state)
-        return reading.normalize_obs(state, obs, self._option("normalize", "normalize_obs"))
+        return reading.normalize_obs(
+            state, inputs.owned(obs), self._option("normalize", "normalize_obs")
+        )
 
     def stats(self, state: State) -> Stats:
         """Returns a summary in Python values. It reads every reward, and cannot be jitted.
 
         Examples:
             >>> buffer = Buffer(2)
-            >>> buffer.stats(buffer.extend(buffer.init(0), jnp.arange(5))).added
+            >>> buffer.stats(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).added
             5
         """
         self._layout(state)

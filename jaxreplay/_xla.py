@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -136,15 +137,27 @@ def _gather(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Arr
     return lax.gather(array, index, dimensions, (1, stop - start), mode="clip")
 
 
+def _moved(rows: Array, by: int, width: int) -> Array:
+    """Moves rows to the right, and cuts them or pads them with zeros. `jnp` traces slowly."""
+    rows = lax.slice_in_dim(rows, max(-by, 0), min(width - by, rows.shape[1]), axis=1)
+    before = max(by, 0)
+    padding = (0, 0, 0), (before, width - before - rows.shape[1], 0)
+    return lax.pad(rows, np.zeros((), rows.dtype), padding)
+
+
+def _by_bit(number: Array, bit: int, where_set: Array, elsewhere: Array) -> Array:
+    is_set = lax.ne(lax.bitwise_and(number, np.int32(1 << bit)), np.int32(0))
+    return lax.select(lax.broadcast_in_dim(is_set, elsewhere.shape, (0,)), where_set, elsewhere)
+
+
 def _gather_rows(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
     row, position = _place(array, slot, pitch)
     dimensions = lax.GatherDimensionNumbers((1,), (0,), (0,))
     found = lax.gather(array, row[:, None], dimensions, (1, array.shape[1]), mode="clip")
     for bit in reversed(range((array.shape[1] // pitch - 1).bit_length())):
-        low, high = found[:, : pitch << bit], found[:, pitch << bit : 2 * pitch << bit]
-        high = jnp.pad(high, ((0, 0), (0, low.shape[1] - high.shape[1])))
-        found = jnp.where((position >> bit & 1 == 1)[:, None], high, low)
-    return found[:, start:stop]
+        span = pitch << bit
+        found = _by_bit(position, bit, _moved(found, -span, span), _moved(found, 0, span))
+    return _moved(found, -start, stop - start)
 
 
 def _prefetched(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
@@ -235,13 +248,11 @@ def scatter(
         row, position = _place(array, jnp.maximum(slot, 0), pitch)
 
         def in_row(x: Array) -> Array:
-            x = jnp.pad(jnp.where(slot[:, None] >= 0, x, 0), ((0, 0), (start, 0)))
+            x = _moved(jnp.where(slot[:, None] >= 0, x, 0), start, pitch)
             for bit in range((array.shape[1] // pitch - 1).bit_length()):
-                low, high = (
-                    jnp.pad(x, ((0, 0), p)) for p in ((0, pitch << bit), (pitch << bit, 0))
-                )
-                x = jnp.where((position >> bit & 1 == 1)[:, None], high, low)[:, : array.shape[1]]
-            return jnp.pad(x, ((0, 0), (0, array.shape[1] - x.shape[1])))
+                width = min(2 * pitch << bit, array.shape[1])
+                x = _by_bit(position, bit, _moved(x, pitch << bit, width), _moved(x, 0, width))
+            return _moved(x, 0, array.shape[1])
 
         array = _scatter_rows(lax.scatter_min, array, row, ~in_row(~jnp.zeros_like(values)))
         return _scatter_rows(lax.scatter_max, array, row, in_row(values))

@@ -56,7 +56,8 @@ def _lean(target, fn, *args, loops=None, scratch=2**24):
     compiled = lowered.compile()
     program, (state,) = Program(compiled.as_text()), lowering.states(args)
     levels = state.priorities.tree[:2] if state.priorities else ()
-    assert copies.copies(program, {Array.of(x) for x in (*state.bulk, *levels)}) == []
+    arrays = copies.stores(Program(lowered.as_text(dialect="hlo", debug_info=True)))
+    assert copies.copies(program, arrays | {Array.of(x) for x in (*state.bulk, *levels)}) == []
     assert loops is None or len(program.loops()) == 1 + loops
     assert compiled.memory_analysis().temp_size_in_bytes < scratch
     return compiled.memory_analysis()
@@ -171,7 +172,7 @@ KERNELS = {
     "3-step": 15,
     "windows": 15,
     "prioritised 3-step": 29,
-    "tape": 25,
+    "tape": 27,
     "Atari frames": 20,
     "4,096 envs, batch of 32,768": 16,
 }

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import signal
 import subprocess
 import sys
 import time
@@ -97,22 +98,29 @@ def test_sac_learns_on_several_devices(run, loops):
     assert len(loops) == 1
 
 
-def test_gymnasium_dqn_resumes_after_a_kill(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "stop", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGINT]
+)
+def test_gymnasium_dqn_resumes(stop, run, tmp_path, monkeypatch):
     args, saved = ["--steps", "9600"], tmp_path / "saves" / "CartPole-v1-seed0" / "agent"
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent.parent))
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     command = [sys.executable, "-m", "jaxreplay.examples.gymnasium_dqn", *args]
-    with subprocess.Popen(command) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             while not saved.exists():
                 assert process.poll() is None
                 time.sleep(0.01)
+            time.sleep(0.05)
+            process.send_signal(stop)
+            said = re.findall(r"saved to .* at step (\d+)", process.communicate(timeout=60)[1])
         finally:
             process.kill()
 
     output = run("gymnasium_dqn", *args)
     step, held = map(int, re.search(r"at step (\d+): (\d+) steps held", output).groups())
     assert 0 < step < 9600 and held > 0.8 * step  # The calls that reset an env store nothing.
+    assert said == ([str(step)] if stop == signal.SIGINT else [])
     assert final_return(output) > 50  # Random play scores about 22.
 
 

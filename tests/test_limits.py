@@ -9,7 +9,18 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 
-from jaxreplay import Buffer, Normalize, Priority, Step, StepId, Tape, Transitions, Windows
+from jaxreplay import (
+    Buffer,
+    Normalize,
+    Priority,
+    Step,
+    StepId,
+    Tape,
+    Transitions,
+    Windows,
+    load,
+    save,
+)
 from tests.counters import with_fields
 from tests.model.comparing import assert_frequencies
 
@@ -159,6 +170,14 @@ def test_the_only_window_among_a_million_steps_is_found():
     assert buffer.sample(state, KEY, 2).data.obs.tolist() == [[654_321, 654_322, 654_323]] * 2
 
 
+def test_a_long_tape_does_not_repeat_itself():
+    buffer = Buffer(4, view=Tape(1024))
+    state = buffer.extend(buffer.init(Step(0)), Step(np.arange(4), terminated=np.ones(4)))
+    tapes = np.asarray(buffer.sample(state, KEY, 8).data.obs)
+    for lag in (32, 64, 128):  # Episodes are drawn in rounds of about this many.
+        assert_frequencies((tapes[:, lag:] - tapes[:, :-lag]).ravel() % 4, np.full(4, 0.25), lag)
+
+
 def test_the_episodes_of_a_tape_are_independent():
     buffer = Buffer(12, 2, view=Tape(7))
     # Four episodes of 1, 2, 3 and 1 steps, each with its number as `obs`.
@@ -171,3 +190,34 @@ def test_the_episodes_of_a_tape_are_independent():
     assert_frequencies(episodes @ [16, 4, 1], np.full(64, 1 / 64), "within a tape")
     neighbours = episodes[::2, 1] * 16 + episodes[1::2, :2] @ [4, 1]
     assert_frequencies(neighbours, np.full(64, 1 / 64), "between tapes")
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e30])
+def test_an_observation_that_is_not_finite_spoils_only_itself(bad, tmp_path):
+    buffer, t = Buffer(8, normalize=Normalize(max_std=np.inf)), np.arange(100, dtype=np.float32)
+    obs = {"x": np.where(t == 3, bad, t), "y": t}
+    state = buffer.extend(buffer.init(Step({"x": 0.0, "y": 0.0})), Step(obs))
+    save(tmp_path, buffer, state)
+    for kept in state, load(tmp_path, buffer):
+        (mean, std), others = buffer.obs_stats(kept), t[t != 3]
+        assert_allclose(
+            [mean["x"], std["x"], mean["y"]], [others.mean(), others.std(ddof=1), 49.5], 1e-6
+        )
+        assert np.isfinite(buffer.sample(kept, KEY, 8).data.obs["x"]).all()
+        assert buffer.stats(kept).ignored_observations == 1
+    assert buffer.stats(buffer.clear(state)).ignored_observations == 0
+
+
+def test_statistics_stay_finite_where_their_sums_overflow():
+    buffer = Buffer(8, normalize=Normalize(max_std=np.inf))
+    state = buffer.init(Step(0.0))
+    for _ in range(2):
+        state = buffer.extend(state, Step(np.float32([4e18, -4e18] * 50)))
+    assert np.isfinite(buffer.obs_stats(state)).all()
+
+
+def test_saved_statistics_that_took_in_a_nan_start_again_from_the_steps_held(tmp_path):
+    buffer = Buffer(3, normalize=Normalize())
+    state = buffer.extend(buffer.init(Step(0.0)), Step([9.0, 1.0, 3.0, 5.0]))
+    save(tmp_path, buffer, with_fields(state, np.nan, ".mean.value"))
+    assert_allclose(buffer.obs_stats(load(tmp_path, buffer)), [3, 2])

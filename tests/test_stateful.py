@@ -1,4 +1,7 @@
+import copy
 import dataclasses
+import pickle
+import warnings
 
 import chex
 import jax
@@ -7,7 +10,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from jaxreplay import Buffer, Priority, StatefulBuffer, Step, StepId, Transitions
+import jaxreplay
+from jaxreplay import Buffer, Episodes, Frames, Priority, StatefulBuffer, Step, StepId, Transitions
+from jaxreplay._stateful import buffer as stateful
 from tests.model import CONFIGS, Model, operations, run
 
 
@@ -150,3 +155,155 @@ def test_takes_over_a_state_of_its_own_buffer_only():
     for state in (replay.buffer.init(0.0), dataclasses.replace(replay.buffer, capacity=4).init(0)):
         with pytest.raises(ValueError, match="another"):
             replay.state = state
+
+
+def test_env_ids_add_nothing_for_envs_that_an_earlier_staged_step_had():
+    replay = StatefulBuffer(Buffer(30, 3), 0)
+    for _ in range(2):
+        replay.add([1, 2, 3])
+        replay.add([4, 5, 6])
+        assert replay.can_sample()
+        replay.add([7], env_ids=[0])
+        replay.add([8], env_ids=[1])
+        held = replay.contents()
+    assert [held.data[held.mask[:, e], e].tolist() for e in range(3)] == [
+        [1, 4, 7] * 2,
+        [2, 5, 8] * 2,
+        [3, 6] * 2,
+    ]
+
+
+def test_the_state_stays_valid_until_the_next_update():
+    replay = _filled()
+    state = replay.state
+    replay.sample(32), replay.contents(), len(replay)
+    assert replay.buffer.size(state) == 100
+
+
+@pytest.mark.parametrize("waiting", [0, 1, 3])
+def test_a_call_inside_jit_or_a_batch_beyond_memory_loses_nothing(waiting):
+    replay = StatefulBuffer(Buffer(9, priority=Priority()), np.zeros(1000))
+    replay.add(np.ones(1000))
+    ids = replay.sample(2).anchor
+    calls = (
+        lambda x: replay.sample(2),
+        lambda x: replay.add(x * np.ones(1000)),
+        lambda x: replay.update_priorities(ids, x * np.ones(2)),
+        lambda x: replay.clear(),
+        lambda x: replay.contents(),
+    )
+    for n, call in enumerate(calls, 1):
+        for _ in range(waiting):
+            replay.add(np.ones(1000))
+        with pytest.raises(TypeError, match="inside jit"):
+            jax.jit(call)(1.0)
+        with pytest.raises(MemoryError, match="Lower batch_size"):
+            replay.sample(2**31 - 1)
+        assert len(replay) == min(1 + n * waiting, 9)
+    assert (replay.sample(2).data == 1).all()
+
+
+def test_a_nan_that_jax_is_asked_to_find_loses_nothing():
+    replay = StatefulBuffer(Buffer(4), 0.0)
+    replay.add(np.nan)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        replay.sample(2)
+    assert len(replay) == 1
+
+
+def test_is_built_from_a_state():
+    buffer = Buffer(4)
+    replay = StatefulBuffer(buffer, buffer.extend(buffer.init(0), [10, 11]))
+    replay.add(12)
+    assert replay.contents().data.tolist() == [10, 11, 12, 0]
+    with pytest.raises(ValueError, match=r"item is float32\[\] in the state but int32"):
+        replay.state = buffer.init(0.0)
+
+
+def test_an_empty_buffer_gives_up_its_store_to_load(tmp_path, monkeypatch):
+    buffer, stores = Buffer(12_345), []
+    jaxreplay.save(tmp_path, buffer, buffer.add(buffer.init(0), 7))
+    shape, load = jax.eval_shape(buffer.init, 0).bulk[0].shape, stateful.load_with_notes
+
+    def counting(*args):
+        loaded = load(*args)
+        stores.append(sum(x.shape == shape for x in jax.live_arrays()))
+        return loaded
+
+    monkeypatch.setattr(stateful, "load_with_notes", counting)
+    replay = StatefulBuffer(buffer, 0)
+    with pytest.raises(FileNotFoundError):
+        replay.load(tmp_path / "nowhere")
+    replay.add(3)
+    assert replay.sample(1).data.tolist() == [3]
+    replay.clear()
+    replay.load(tmp_path)
+    assert stores == [1] and replay.sample(1).data.tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_is_an_independent_buffer(clone):
+    device = jax.devices("cpu")[1]
+    replay = _filled(seed=5, device=device)
+    replay.sample(4)
+    replay.add(100)
+    twin = clone(replay)
+    chex.assert_trees_all_equal(replay.sample(16), twin.sample(16))
+    replay.add(101)
+    twin.add(-1)
+    assert [r.contents().data[-2:].tolist() for r in (replay, twin)] == [[100, 101], [100, -1]]
+    assert twin.sample(1).data.device == device
+
+
+def test_prefetch_draws_once_for_each_call_while_gamma_is_annealed(monkeypatch):
+    step, draws = Step(0, reward=0.0, next_obs=0), []
+    replay = StatefulBuffer(Buffer(2, view=Transitions()), step, prefetch=2)
+    replay.add(step)
+    draw = replay._draw
+    monkeypatch.setattr(replay, "_draw", lambda *args: draws.append(args[1].gamma) or draw(*args))
+    for gamma in (0.1, 0.2, 0.3, 0.3):
+        replay.sample(4, view=Transitions(gamma=gamma))
+    assert draws == [0.1] * 3 + [0.2, 0.3] + [0.3] * 3
+
+
+@pytest.mark.parametrize(
+    ("pad", "opening", "fix"),
+    [
+        ("repeat", [0, 0, 9], 'pad="zero"'),
+        ("zero", [9, 9, 9], 'pad="repeat"'),
+        ("repeat", [1, 2, 9], "pad=None"),
+        ("repeat", [9, 9, 9], None),
+        (None, [1, 2, 9], None),
+    ],
+)
+@pytest.mark.parametrize("at_once", [False, True])
+def test_stacks_that_are_padded_otherwise_get_one_warning(pad, opening, fix, at_once):
+    buffer = Buffer(16, frames=Frames(3, pad=pad, stacked_input=True))
+    replay, start = StatefulBuffer(buffer, Step(np.zeros(3, int))), int(pad == "repeat")
+    obs = np.array([[start, start, 1], [start, 1, 2], opening, opening])
+    ends = np.array([False, True, True, False])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if at_once:
+            replay.extend(Step(obs, terminated=ends))
+        for step in zip(obs, ends, strict=True) if not at_once else ():
+            replay.add(Step(step[0], terminated=step[1]))
+    assert [(fix in str(w.message), w.filename) for w in caught] == [(True, __file__)] * bool(fix)
+    assert len(replay) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "doubt", "why"),
+    [
+        ({"view": Episodes(9)}, "Episodes.* only 2 steps", "an episode's first step, within the 2"),
+        ({"frames": Frames(4)}, "stacks 4 steps.* only 2", "earlier frames.*within the 2"),
+    ],
+)
+def test_a_ring_too_short_for_its_view_is_named(options, doubt, why):
+    with pytest.warns(UserWarning, match=doubt) as caught:
+        replay = StatefulBuffer(Buffer(8, 4, **options), Step(0))
+    assert len(caught) == 1
+    replay.extend(Step(np.zeros((9, 4), int), truncated=np.arange(9)[:, None] + np.zeros(4) == 8))
+    with pytest.raises(ValueError, match=f"nothing to sample.*{why}"):
+        replay.sample(1)

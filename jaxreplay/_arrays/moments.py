@@ -80,4 +80,5 @@ class Moments(NamedTuple):
 
     def std(self) -> Array:
         """With the divisor `n - 1`; 0 for fewer than two values."""
-        return jnp.sqrt(self.squares.value[0] / jnp.maximum(self.count.value[0] - 1, 1))
+        squares = jnp.nan_to_num(self.squares.value[0])  # Their sum may have overflowed.
+        return jnp.sqrt(squares / jnp.maximum(self.count.value[0] - 1, 1))

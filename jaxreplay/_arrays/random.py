@@ -19,7 +19,7 @@ def key_words(key: Any) -> Array:
     """The uint32 words of one typed or legacy key."""
     if hasattr(key, "dtype") and is_key(key) and key.shape == ():
         return jax.random.key_data(key)
-    if getattr(key, "dtype", None) == np.uint32 and key.shape in ((2,), (4,)):
+    if getattr(key, "dtype", None) == np.uint32 and key.shape in ((1,), (2,), (4,)):
         return key
     got = f"{key.dtype}{list(key.shape)}" if hasattr(key, "dtype") else repr(key)
     raise TypeError(f"key must be one PRNG key, such as jax.random.key(0); got {got}.")
@@ -55,10 +55,11 @@ class Random:
     """Independent draws from one key. It lives for one trace, and counts its own calls."""
 
     def __init__(self, key: Any) -> None:
-        words = key_words(key)
+        words = jnp.asarray(key_words(key))
+        words = jnp.pad(words, (0, 1)) if len(words) % 2 else words
         self._key = (words[0], words[1])
-        if len(words) == 4:
-            self._key = jax.tree.map(once, threefry(self._key, words[2], words[3]))
+        for i in range(2, len(words), 2):
+            self._key = jax.tree.map(once, threefry(self._key, words[i], words[i + 1]))
         self._stream = _FIRST_STREAM
 
     def bits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:

@@ -17,6 +17,17 @@ from jaxreplay._store.schema import field_names
 from jaxreplay._views.view import View
 
 
+def owned(tree: PyTree) -> PyTree:
+    """Copies NumPy's arrays. JAX may read them after the call, when the caller has moved on."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
+
+
+def key_and_size(key: Any, batch_size: Any) -> tuple[Any, int]:
+    if isinstance(key, int | np.integer) and not isinstance(batch_size, int | np.integer):
+        raise TypeError("key and batch_size are swapped. The order is (state, key, batch_size).")
+    return owned(key_words(key)), _arguments.integer("batch_size", batch_size)
+
+
 def layout_of(plan: Plan, state: Any, shards: int = 1) -> Layout:
     """The layout of `state`, if the state belongs to a buffer with this plan."""
     if not isinstance(state, State):
@@ -139,7 +150,7 @@ def read_key(view: View, key: Any) -> Any:
     view._check_readable("read")
     if key is None and view._randomises:
         raise ValueError(f"{view!r} randomises its rows, so read needs key=.")
-    return None if key is None else key_words(key)
+    return None if key is None else owned(key_words(key))
 
 
 def env_ids(value: Any, num_envs: int | None) -> np.ndarray:

@@ -52,6 +52,34 @@ class Plan(NamedTuple):
             prioritised = self.prioritised and position == 0
             view._check(Setting(ring.capacity, prioritised, full_stacks_only, self.has_returns))
 
+    def doubt(self) -> str | None:
+        """Why some view will have few anchors or none, if the configuration alone shows it."""
+        capacity, history = self.ring.capacity, self.frames._history if self.frames else 0
+        held = f"each env holds only {capacity} steps"
+        fix = "Raise capacity, which is shared by all envs."
+        if history >= capacity:
+            return f"{self.frames!r} stacks {history + 1} steps, but {held}. {fix}"
+        for view in self.views:
+            if view._steps_held_whole(history) > capacity:
+                return f"{view!r} draws what is held whole, but {held}. {fix}"
+        return None
+
+    def why_no_anchor(self, view: View, rule: Rule, size: int) -> str:
+        if not size:
+            return "the buffer is empty."
+        needs = {
+            "a finished episode": rule.finished_only,
+            "an episode's first step": rule.first_only,
+            f"{rule.lag + 1} steps in a row{' of one episode' * rule.within_episode}": rule.lag,
+            "the step after it, since next_obs is not recorded": rule.needs_successor,
+            "all the earlier frames of its stack": self.frames and self.frames._history,
+        }
+        return (
+            f"{view!r} has no anchor among the {size:,} steps held. One needs "
+            f"{' and '.join(need for need, applies in needs.items() if applies) or 'more steps'}, "
+            f"within the {self.ring.capacity:,} that each env keeps. Add more, or raise capacity."
+        )
+
     def _rule(self, view: View, schema: Schema) -> Rule:
         rule = view._rule(schema)
         return dataclasses.replace(
@@ -70,6 +98,8 @@ class Plan(NamedTuple):
             raise TypeError(f"view must be one view, such as Steps(), or None; got {asked!r}.")
         view = self.views[0] if asked is None else asked
         position = next((i for i, own in enumerate(self.views) if _same(own, view)), None)
+        if position is None and view._was_passed_in:
+            position = self._declared_but_for_values(view)
         if position is None and isinstance(view, Transitions):
             for i, own in enumerate(self.views):
                 if isinstance(own, Transitions) and view.hindsight in (None, own.hindsight):
@@ -83,6 +113,17 @@ class Plan(NamedTuple):
                 f"Buffer(..., view={(*self.views, view)!r})."
             )
         return view, Source(rule, self.prioritised and position == 0, self.normalize)
+
+    def _declared_but_for_values(self, view: View) -> int | None:
+        """The position of a declared view that has become the argument of a jitted function."""
+        form: Any = jax.tree.structure(view)
+        alike = [i for i, own in enumerate(self.views) if form == jax.tree.structure(own)]
+        if self.prioritised and len(alike) > 1 and alike[0] == 0:
+            raise ValueError(
+                f"view is traced, so it may be {self.views[0]!r}, which has the priorities, or "
+                f"{self.views[alike[1]]!r}. Close over it, or list it in jax.jit's static_argnames."
+            )
+        return alike[0] if alike else None
 
 
 def _same(a: View, b: View) -> bool:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxreplay._arrays.indexing import iota, unsigned, zero_unless
 from jaxreplay._arrays.moments import Moments, Total
 from jaxreplay._core.state import Layout, State, empty
-from jaxreplay._options import normalize, return_to_go
+from jaxreplay._options import return_to_go
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import anchors
 from jaxreplay._store.episodes import Finished, Progress
@@ -48,6 +48,8 @@ def totals(state: State) -> Arrays:
     if state.priorities is not None:
         found["largest_priority"] = state.priorities.largest
         found["ignored_priorities"] = state.priorities.ignored
+    if state.moments is not None:
+        found["ignored_observations"] = state.parts.ignored_observations
     for name, moments in zip(_obs_names(state.layout), state.moments or (), strict=False):
         for part, total in moments._asdict().items() if moments else ():
             found[f"{part}:{name}"] = jnp.stack(total, axis=-1)
@@ -89,7 +91,7 @@ def start(layout: Layout, saved: Arrays, first: Any) -> State:
 @functools.partial(jax.jit, donate_argnums=0)
 def append(state: State, block: dict[str, Any], added: Array, decay: Any) -> State:
     """Appends `added[e]` of `[T, E]` saved steps. It runs no hooks and sets no priorities."""
-    store, now, moments = state.layout.store, state.store, state.moments
+    store, now = state.layout.store, state.store
     timestep = jnp.where(added > 0, block["timestep"][0] - 1, now.progress.timestep)
     now = now._replace(progress=now.progress._replace(timestep=timestep))
     pending = now.progress.open_steps(now.size) + added
@@ -97,9 +99,7 @@ def append(state: State, block: dict[str, Any], added: Array, decay: Any) -> Sta
     now = store.append(now, given, added, block.get("return_to_go"))
     if store.has_returns and "return_to_go" not in block:
         now = return_to_go.fill(store, now, pending, decay, block["timestep"].size)
-    if moments is not None:
-        moments = normalize.observe(moments, given.obs, iota(block["timestep"].shape) < added[None])
-    return state.replace(store=now, moments=moments)
+    return state.observed(given.obs, iota(block["timestep"].shape) < added[None]).replace(store=now)
 
 
 def finish(state: State, saved: Arrays, saved_totals: Arrays) -> State:
@@ -131,7 +131,13 @@ def _finish(state: State, progress: Progress, saved: dict[str, Array]) -> State:
                 *(Total(*jnp.unstack(saved[f"{p}:{name}"], axis=-1)) for p in Moments._fields)
             )
             one = len(parts.count.value) == 1
-            moments[i] = parts if one else parts.pooled(lambda x: x.sum(0, keepdims=True))
+            parts = parts if one else parts.pooled(lambda x: x.sum(0, keepdims=True))
+            # A save of version 1 may have taken in a NaN. Those of the steps held serve then.
+            sound = jnp.isfinite(parts.mean.value).all() & ~jnp.isnan(parts.squares.value).any()
+            moments[i] = jax.tree.map(functools.partial(jnp.where, sound), parts, moments[i])
+    if state.moments is not None and "ignored_observations" in saved:
+        ignored = saved["ignored_observations"].sum(keepdims=True, dtype=jnp.uint32)
+        state = state.replace(ignored_observations=ignored)
     writes = saved["writes"].max(keepdims=True) if "writes" in saved else None
     return state.replace(
         store=now, priorities=priorities, moments=tuple(moments) or None, writes=writes

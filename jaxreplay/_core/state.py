@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._core import memory
 from jaxreplay._drawing.prioritised import Priorities
 from jaxreplay._options.frames import Frames
-from jaxreplay._options.normalize import ObsMoments, no_moments
+from jaxreplay._options.normalize import ObsMoments, no_moments, observe
 from jaxreplay._step import PyTree
 from jaxreplay._store import counters
 from jaxreplay._store.anchors import Anchors
@@ -62,6 +63,7 @@ class Parts(NamedTuple):
     tables: dict[str, Arrays]
     priorities: Priorities | None
     moments: ObsMoments | None
+    ignored_observations: jax.Array | None
     writes: jax.Array | None  # Plain items only: `save` must know if they can have changed.
 
 
@@ -108,7 +110,7 @@ class State(_Keyed):
             >>> jax.eval_shape(Buffer(10**6).init, jnp.zeros(6)).nbytes // 10**6
             32
         """
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+        return memory.nbytes(self)
 
     @property
     def parts(self) -> Parts:
@@ -136,6 +138,15 @@ class State(_Keyed):
         if store is not None:
             parts |= {"counters": counters.pack(store._replace(arrays={})), "tables": store.arrays}
         return type(self)({self.layout.key: self.parts._replace(**parts)})
+
+    def observed(self, obs: PyTree, live: jax.Array) -> "State":
+        """With any statistics brought up to date for the `live` ones of `[T, E]` observations."""
+        if self.moments is None or self.parts.ignored_observations is None:
+            return self
+        moments, ignored = observe(self.moments, obs, live)
+        return self.replace(
+            moments=moments, ignored_observations=self.parts.ignored_observations + ignored
+        )
 
     def anchors(self, rule: Rule) -> Anchors:
         return Anchors(self.layout.store, self.store, rule)
@@ -199,6 +210,17 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(name)
 
 
+def require_room(layout: Layout, device: jax.Device | None = None) -> None:
+    """Refuses a state that the device cannot hold, unless it is only being traced."""
+    if not isinstance(probe := jax.device_put(0), jax.core.Tracer):
+        memory.require(
+            device or min(probe.sharding.addressable_devices, key=lambda device: device.id),
+            empty.eval_shape(layout).nbytes,
+            f"A store of {layout.store.ring.slots:,} steps",
+            "Lower capacity, store each observation once with Frames, or use narrower dtypes.",
+        )
+
+
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def empty(layout: Layout) -> State:
     store, now = layout.store, layout.store.zeros()
@@ -207,6 +229,7 @@ def empty(layout: Layout) -> State:
         now.arrays,
         Priorities.zeros(store.ring.slots) if layout.prioritised else None,
         no_moments(store.schema.fields["obs"]) if layout.normalized else None,
+        jnp.zeros(1, jnp.uint32) if layout.normalized else None,
         jnp.zeros(1, jnp.uint32) if store.schema.plain else None,
     )
     return state_type(layout)({layout.key: parts})

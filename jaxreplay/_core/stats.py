@@ -63,6 +63,7 @@ class Stats:
         reward_histogram: Reward to count for up to 50 distinct finite rewards; beyond that, the
             centres of 50 bins to their counts. NaN and infinities get entries of their own.
         ignored_priorities: Priority updates that were dropped for not being finite.
+        ignored_observations: Observations with a leaf that `Normalize` left out of its statistics.
 
     Examples:
         >>> from jaxreplay import Buffer, Step
@@ -79,6 +80,7 @@ class Stats:
     nbytes: int
     reward_histogram: dict[float, int]
     ignored_priorities: int
+    ignored_observations: int = 0
 
 
 @functools.partial(jax.jit, inline=True)
@@ -115,6 +117,7 @@ def tally(state: State) -> dict[str, Any]:
         "episodes": count(held & finished & (row["timestep"] == 0), 0),
         "terminated": count(held & row["terminated"], 0),
         "ignored": state.priorities.ignored if state.priorities else jnp.zeros(1, jnp.uint32),
+        "unsound": state.parts.ignored_observations if state.moments else jnp.zeros(1, jnp.uint32),
         "held": held.T,
         "reward": row["reward"].swapaxes(0, 1) if "reward" in row else None,
     }
@@ -138,6 +141,7 @@ def summarise(tallies: dict[str, Any], nbytes: int) -> Stats:
         nbytes=nbytes,
         reward_histogram={} if reward is None else _histogram(reward[held].astype(np.float64)),
         ignored_priorities=sums["ignored"],
+        ignored_observations=sums["unsound"],
     )
 
 

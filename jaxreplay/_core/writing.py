@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._arrays.indexing import as_bits, count, from_bits, iota, running_sum, take
+from jaxreplay._core import memory
 from jaxreplay._core.state import State
-from jaxreplay._options import normalize, return_to_go
+from jaxreplay._options import return_to_go
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import anchors
@@ -39,7 +40,7 @@ def _advance(
 
     With hooks `T` is 1, so that each sees its episode before later steps overwrite it.
     """
-    layout, store, now, moments = state.layout, state.layout.store, state.store, state.moments
+    layout, store, now = state.layout, state.layout.store, state.store
     length = 0 if steps is None else len(jax.tree.leaves(steps)[0])
     pending = now.progress.open_steps(now.size)
     if cut is not None:
@@ -49,9 +50,7 @@ def _advance(
         steps = layout.frames._newest(steps, 2) if layout.frames else steps
         episode = now.progress.open_steps(now.size) + added
         now = _run_hooks(state, hooks, store.append(now, steps, added), episode)
-        if moments is not None:
-            live = iota((length, len(added))) < added[None]
-            moments = normalize.observe(moments, steps.obs, live)
+        state = state.observed(steps.obs, iota((length, len(added))) < added[None])
     if store.has_returns:
         now = return_to_go.fill(store, now, pending + added, decay, length * len(added))
 
@@ -61,7 +60,7 @@ def _advance(
         old = old._replace(count=after(old.count, steps, cut))
         settled = Anchors(store, after_cut, rule).cursor.count
         priorities = priorities.follow(old, settled, Anchors(store, now, rule), length)
-    return state.replace(store=now, moments=moments, priorities=priorities)
+    return state.replace(store=now, priorities=priorities)
 
 
 def _append(state: State, steps: Step, added: Array, decay: Any, hooks: Hooks) -> State:
@@ -70,6 +69,7 @@ def _append(state: State, steps: Step, added: Array, decay: Any, hooks: Hooks) -
 
 
 def _with_env_axis(state: State, tree: Any, axis: int) -> Any:
+    tree = jax.tree.map(jnp.asarray, tree)  # With jit disabled, they may be NumPy's.
     if state.layout.env_axis:
         return tree
     return jax.tree.map(lambda x: jnp.expand_dims(x, axis), tree)
@@ -88,7 +88,7 @@ def extend(state: State, steps: Step, mask: Array | None, decay: Any, hooks: Hoo
     length, num_envs = jax.tree.leaves(steps)[0].shape[:2]
     if length == 0:
         return state
-    nbytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(steps)) + 16 * length * num_envs
+    nbytes = memory.nbytes(steps) + 16 * length * num_envs
     blocks = length if hooks else min(length, math.ceil(nbytes / _BLOCK_BYTES))
     block = math.ceil(length / blocks)
 
@@ -125,14 +125,17 @@ def end_episodes(state: State, mask: Array | None, decay: Any, hooks: Hooks) -> 
 
 @functools.partial(jax.jit, static_argnames="keep_stats", inline=True)
 def clear(state: State, keep_stats: bool) -> State:
-    store, priorities, moments = state.layout.store, state.priorities, state.moments
+    store, priorities = state.layout.store, state.priorities
     now = anchors.refresh(store, store.clear(state.store))
     if priorities is not None:
         priorities = priorities._replace(tree=jax.tree.map(jnp.zeros_like, priorities.tree))
     if not keep_stats:
         now = now._replace(progress=now.progress.without_stats())
-        moments = jax.tree.map(jnp.zeros_like, moments)
-    return state.replace(store=now, priorities=priorities, moments=moments)
+        names = ("moments", "ignored_observations")
+        state = state.replace(
+            **jax.tree.map(jnp.zeros_like, {n: getattr(state.parts, n) for n in names})
+        )
+    return state.replace(store=now, priorities=priorities)
 
 
 @functools.partial(jax.jit, inline=True)

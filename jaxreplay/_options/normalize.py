@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _arguments
+from jaxreplay._arrays.indexing import count, unsigned
 from jaxreplay._arrays.moments import Moments
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._config import Config
@@ -24,7 +25,9 @@ ObsMoments = tuple[Moments | None, ...]
 class Normalize(Config):
     """Normalises sampled observations by the mean and deviation of every `obs` ever added.
 
-    Only float leaves change. Storage and `Buffer.contents` stay raw.
+    Only float leaves change. Storage and `Buffer.contents` stay raw. A leaf that holds NaN, an
+    infinity or a number whose square overflows is stored, but left out of the statistics and
+    counted in `Stats.ignored_observations`.
 
     Attributes:
         min_std: The standard deviation is clipped to at least this.
@@ -102,12 +105,15 @@ def no_moments(field: Field) -> ObsMoments:
     )
 
 
-def observe(moments: ObsMoments, obs: PyTree, live: Array) -> ObsMoments:
-    """Takes in the `live` ones of `[T, E]` observations."""
-
-    def merged(own: Moments, x: Array) -> Moments:
-        x = x.reshape(live.size, *x.shape[2:]).astype(own.mean.value.dtype)
-        return own.merge(Moments.of(x, live.ravel()))
-
-    pairs = zip(moments, jax.tree.leaves(obs), strict=True)
-    return tuple(own and merged(own, x) for own, x in pairs)
+def observe(moments: ObsMoments, obs: PyTree, live: Array) -> tuple[ObsMoments, Array]:
+    """Takes in the `live` ones of `[T, E]` observations, and counts those with a leaf left out."""
+    live, merged = live.ravel(), []
+    sound = live
+    for own, x in zip(moments, jax.tree.leaves(obs), strict=True):
+        if own is not None:
+            x = x.reshape(live.size, *x.shape[2:]).astype(own.mean.value.dtype)
+            usable = jnp.abs(x) < math.sqrt(jnp.finfo(x.dtype).max) / 4
+            usable = live & usable.all(tuple(range(1, x.ndim)))
+            own, sound = own.merge(Moments.of(x, usable)), sound & usable
+        merged.append(own)
+    return tuple(merged), unsigned(count(live & ~sound))

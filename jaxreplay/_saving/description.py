@@ -68,7 +68,7 @@ def rebuild(description: dict[str, Any]) -> Schema:
     return Schema.of(fields["extras"] if description["plain"] else Step(**fields, **flags))
 
 
-def difference(saved: dict[str, Any], schema: Schema) -> str | None:
+def difference(saved: dict[str, Any], schema: Schema, source: str = "the save") -> str | None:
     """The first leaf in which a save differs from `schema`, in words."""
     theirs, ours = saved["leaves"], describe(schema)["leaves"]
     for name in theirs | ours:
@@ -77,7 +77,7 @@ def difference(saved: dict[str, Any], schema: Schema) -> str | None:
                 f"{d[name][0]}{d[name][1]}" if name in d else "absent" for d in (theirs, ours)
             )
             hint = " (64 bits need jax_enable_x64)" if "64" in was and "32" in now else ""
-            return f"{name} is {was} in the save but {now} here{hint}"
+            return f"{name} is {was} in {source} but {now} here{hint}"
     return None
 
 

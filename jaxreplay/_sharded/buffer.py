@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,11 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.random import key_words
 from jaxreplay._buffer import Buffer
 from jaxreplay._config import Config
 from jaxreplay._core import inputs, stats
 from jaxreplay._core.reading import Source
-from jaxreplay._core.state import Layout, State, empty
+from jaxreplay._core.state import Layout, State, empty, require_room
 from jaxreplay._core.stats import EpisodeStats, Stats
 from jaxreplay._options import normalize
 from jaxreplay._sample import Sample
@@ -84,7 +84,8 @@ class ShardedBuffer(Config):
         sizes = {
             name: self._share(name, getattr(self.buffer, name)) for name in ("capacity", "num_envs")
         }
-        return dataclasses.replace(self.buffer, **sizes)  # type: ignore[arg-type]
+        with warnings.catch_warnings(action="ignore"):  # The whole buffer has given them.
+            return dataclasses.replace(self.buffer, **sizes)  # type: ignore[arg-type]
 
     def _layout(self, state: State) -> Layout:
         return inputs.layout_of(self._local._plan, state, self._devices)
@@ -106,7 +107,7 @@ class ShardedBuffer(Config):
     ) -> Any:
         """Calls a method of `Shard` on every device."""
         self._layout(state)
-        values, splits = zip((state, 0), *args, strict=True)
+        values, splits = zip((state, 0), *inputs.owned(args), strict=True)
         try:
             hash(self)
         except TypeError:  # A traced gamma or beta: we are inside the user's jit already.
@@ -132,6 +133,7 @@ class ShardedBuffer(Config):
     def init(self, example: PyTree) -> State:
         """As `Buffer.init`. Each device allocates only its own part."""
         layout, spec = self._local._layout_for(example), self._sharding().spec
+        require_room(layout, next(iter(self._sharding().addressable_devices), None))
         make = functools.partial(empty, layout)
         mapped = jax.shard_map(make, mesh=self.mesh, in_specs=(), out_specs=spec, check_vma=False)
         return jax.jit(mapped, out_shardings=self._sharding())()
@@ -160,8 +162,9 @@ class ShardedBuffer(Config):
         beta: Any = None,
     ) -> Sample:
         """As `Buffer.sample`, sharded along `B`. A device with no anchor gives masked rows."""
+        key, batch_size = inputs.key_and_size(key, batch_size)
         (view, source), rows = self._resolve(state, view), self._share("batch_size", batch_size)
-        args = (key_words(key), None), (view, None), (self._local._beta(beta), None)
+        args = (key, None), (view, None), (self._local._beta(beta), None)
         return self._run(Shard.sample, state, *args, source=source, rows=rows)
 
     def num_anchors(self, state: State, *, view: View | None = None) -> Array:
@@ -202,11 +205,10 @@ class ShardedBuffer(Config):
         self, state: State, key: Array, batch_size: int, *, view: View | None = None
     ) -> StepId:
         """As `Buffer.epoch`. Each device shuffles its own anchors and adds its own filler."""
+        key, batch_size = inputs.key_and_size(key, batch_size)
         (view, source), rows = self._resolve(state, view), self._share("batch_size", batch_size)
         view._check_readable("epoch")
-        return self._run(
-            Shard.epoch, state, (key_words(key), None), out=1, source=source, rows=rows
-        )
+        return self._run(Shard.epoch, state, (key, None), out=1, source=source, rows=rows)
 
     def shift(self, state: State, id: StepId, offset: Any) -> StepId:
         """As `Buffer.shift`."""
@@ -245,7 +247,7 @@ class ShardedBuffer(Config):
     def normalize_obs(self, state: State, obs: PyTree) -> PyTree:
         """As `Buffer.normalize_obs`, by the statistics of all devices."""
         return normalize.apply(
-            self.obs_stats(state), state.layout.store.schema, self.buffer.frames, obs
+            self.obs_stats(state), state.layout.store.schema, self.buffer.frames, inputs.owned(obs)
         )
 
     def stats(self, state: State) -> Stats:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxreplay._stateful.owner import INSIDE_JIT
 from jaxreplay._step import Step
 from jaxreplay._store.casting import Leaf
 from jaxreplay._store.schema import FLAGS, Schema
@@ -59,28 +60,33 @@ class Staging:
         self._rows = np.zeros((size, width), np.uint32)
         self._cells = [[_cell(row[at], leaf) for leaf, at in packing.cells] for row in self._rows]
 
-    @property
-    def is_full(self) -> bool:
-        return self.waiting == len(self._rows)
-
-    def put(self, step: Step, mask: Any, envs: Any) -> None:
-        """Stages a step whose leaves are for `envs`, an index into the env axis."""
+    def values(self, step: Step, mask: Any) -> list[np.ndarray]:
+        """What `put` copies. Fetching it may wait for a device, so this comes first."""
         values = jax.tree.leaves([getattr(step, name) for name in self._fields])
         for i in self._keys:
             values[i] = jax.random.key_data(values[i])
         values += [False if (flag := getattr(step, name)) is None else flag for name in FLAGS]
-        values.append(True if mask is None else mask)
+        try:
+            return [np.asarray(x) for x in (*values, True if mask is None else mask)]
+        except jax.errors.TracerArrayConversionError:
+            raise TypeError(INSIDE_JIT) from None
+
+    def put(self, values: list[np.ndarray], step: Step, envs: Any) -> bool:
+        """Stages a step for `envs`, an index into the env axis, if there is room."""
+        if self.waiting == len(self._rows):
+            return False
         cells = self._cells[self.waiting]
         cells[-1][...] = False
         for cell, value in zip(cells, values, strict=True):
             cell[envs] = value
         self.cuts |= step.first is not None
         self.waiting += 1
+        return True
 
     @property
     def rows(self) -> np.ndarray:
-        """No row, one, or all with the waiting ones first, so that few programs are compiled."""
-        return self._rows[: self.waiting if self.waiting < 2 else None]
+        """One row, or all with the waiting ones first, so that few programs are compiled."""
+        return self._rows[: 1 if self.waiting == 1 else None]
 
 
 def _cell(words: np.ndarray, leaf: Leaf) -> np.ndarray:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -82,8 +83,25 @@ def _known(array: Any) -> np.ndarray | None:
 def _check_shape(name: str, array: Any, leading: tuple[int, ...], shape: tuple[int, ...]) -> None:
     if array.shape == leading + shape:
         return
-    if not leading:
+    if not leading and array.shape[1:] == shape:
+        fix = (
+            "Give one value, with no leading axis. For a batch of envs, give the Buffer num_envs; "
+            "for many steps of one env, use extend."
+        )
+    elif not leading:
         fix = "Give one value, with no leading axis."
+    elif shape[:1] == leading[-1:] and array.shape == leading + shape[1:]:
+        fix = (
+            f"An axis of {shape[0]} is missing, or the example given to init has kept its env "
+            "axis. The example is one step of one env."
+        )
+    elif (
+        len(leading) == 2
+        and array.ndim > 1
+        and len(array) == leading[1]
+        and array.shape[2:] == shape
+    ):
+        fix = "Time comes first, then envs. If these are [E, T, ...], swap their first two axes."
     elif array.shape == (leading + shape)[1:]:
         fix = f"Its leading axis of {leading[0]} (the env, time or id axis) is missing."
     else:
@@ -147,9 +165,23 @@ def cast(name: str, value: Any, leading: tuple[int, ...], leaf: Leaf) -> Any:
     return array.astype(leaf.dtype)
 
 
+def flag_array(name: str, value: Any, leading: tuple[int, ...]) -> Any:
+    """Refuses a flag for each agent, in a dict or along an axis behind the `leading` ones."""
+    if not isinstance(value, Mapping):
+        array = value if isinstance(value, jax.ShapeDtypeStruct) else _as_array(name, value)[0]
+        if array.shape[: len(leading)] != leading or array.ndim == len(leading):
+            return array
+    got = "is a dict" if isinstance(value, Mapping) else f"has shape {array.shape}"
+    raise ValueError(
+        f"{name} {got}, expected {leading}: a flag is one value for each env, and an example has "
+        "no env axis. With several agents, give the team's flag, and put each agent's own end in "
+        "continuation, as 1 - done."
+    )
+
+
 def cast_flag(name: str, value: Any, leading: tuple[int, ...]) -> Any:
     """Returns `value` as booleans of shape `leading`. The numbers 0 and 1 will do."""
-    array, _ = _as_array(name, value)
+    array = flag_array(name, value, leading)
     _check_shape(name, array, leading, ())
     if array.dtype == bool:
         return array

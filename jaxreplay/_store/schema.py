@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxreplay._step import PyTree, Step
-from jaxreplay._store.casting import Leaf, cast, cast_flag, is_float, leaf_of
+from jaxreplay._store.casting import Leaf, cast, cast_flag, flag_array, is_float, leaf_of
 
 FLAGS = ("terminated", "truncated", "first")
 
@@ -140,11 +140,7 @@ class Schema:
         given = {name: x for name, x in example._asdict().items() if x is not None}
         flags = tuple(name for name in FLAGS if name in given)
         for name in flags:
-            if (leaf := leaf_of(f"example.{name}", given.pop(name))).shape:
-                raise ValueError(
-                    f"example.{name} has shape {leaf.shape}, expected (). The example is one step "
-                    "of one env, with no env axis, and a flag is one value."
-                )
+            flag_array(f"example.{name}", given.pop(name), ())
         fields = {
             name: (_float_field if name in ("reward", "continuation") else Field.of)(
                 f"example.{name}", value
@@ -180,10 +176,12 @@ class Schema:
     def require(self, user: str, *names: str) -> None:
         for name in names:
             if self.plain or name not in self.fields:
-                got = "a plain item" if self.plain else f"a Step without {name}"
+                got, fix = f"a Step without {name}", f"Record it: Step(..., {name}=...)."
+                if self.plain:
+                    got = "a plain item, whose keys mean nothing to the buffer"
+                    fix = f"Give init and add a Step instead: Step(obs=..., {name}=...)."
                 raise ValueError(
-                    f"{user} needs {name}, but the example given to init is {got}. "
-                    f"Record it: Step(..., {name}=...)."
+                    f"{user} needs {name}, but the example given to init is {got}. {fix}"
                 )
 
     def check(self, name: str, step: PyTree, leading: tuple[int, ...]) -> Step:
@@ -192,7 +190,19 @@ class Schema:
         if self.plain:
             return Step(None, extras=fields["extras"].check(name, step, leading))
         if not isinstance(step, Step):
-            raise TypeError(f"{name} must be a Step, like the example; got {type(step).__name__}.")
+            fix = "Name its parts: Step(obs=..., action=..., reward=...)."
+            if type(step) is tuple and len(step) == 2 and isinstance(step[0], Step):
+                fix = (
+                    "An adapter returns a step and a mask: pass both, as in add(*env.step(action))."
+                )
+            elif type(step) is tuple:
+                fix = (
+                    "What env.step returns lacks the observation and action that led to it. Build "
+                    "the Step yourself, or step the env through an adapter of jaxreplay.envs."
+                )
+            raise TypeError(
+                f"{name} must be a Step, like the example; got {type(step).__name__}. {fix}"
+            )
         checked = {}
         for key, value in zip(Step._fields, step, strict=True):
             if value is None:

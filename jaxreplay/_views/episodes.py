@@ -53,6 +53,9 @@ class Episodes(View):
     def _randomises(self) -> bool:
         return self.start != "first"
 
+    def _steps_held_whole(self, history: int) -> int:
+        return self.length
+
     def _check(self, setting: Setting) -> None:
         setting.refuse_full_stacks(self)
 

@@ -47,6 +47,8 @@ class View(Config, abc.ABC):
 
     _traced: ClassVar[tuple[str, ...]] = ()
 
+    _was_passed_in = False  # Whether a transformation has put tracers in place of its values.
+
     def __init_subclass__(cls) -> None:
         def flatten(view: Any) -> tuple[list[Any], tuple[Any, ...]]:
             names = [f.name for f in dataclasses.fields(view) if f.name not in cls._traced]
@@ -56,6 +58,7 @@ class View(Config, abc.ABC):
         def unflatten(static: tuple[Any, ...], leaves: Any) -> View:
             view = object.__new__(cls)
             view._set(**dict(static), **dict(zip(cls._traced, leaves, strict=True)))
+            view._set(_was_passed_in=any(isinstance(x, jax.core.Tracer) for x in leaves))
             return view
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
@@ -72,6 +75,10 @@ class View(Config, abc.ABC):
     @property
     def _randomises(self) -> bool:
         return False
+
+    def _steps_held_whole(self, history: int) -> int:
+        """How many steps of an env a full row needs, if each has `history` earlier frames."""
+        return 1
 
     def _check(self, setting: Setting) -> None:
         """Raises if the view cannot work in this buffer."""

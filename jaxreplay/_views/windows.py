@@ -50,6 +50,9 @@ class Windows(View):
         if not self.include_last and self.episodes != "within":
             raise ValueError(f'include_last=False needs episodes="within", got "{self.episodes}".')
 
+    def _steps_held_whole(self, history: int) -> int:
+        return 1 if self.episodes == "pad" else self.length + history
+
     def _check(self, setting: Setting) -> None:
         if self.episodes == "cross":
             setting.refuse_full_stacks(self)

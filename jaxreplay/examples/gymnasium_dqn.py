@@ -1,6 +1,7 @@
 """Double DQN on a Gymnasium vector env, in a Python loop that saves as it goes.
 
-Kill it at any point and run the same command again: it resumes from its last save.
+Stop it with Ctrl-C and run the same command again: it resumes from there. After a kill it resumes
+from its last save.
 """
 
 import argparse
@@ -111,18 +112,22 @@ def train(name: str, steps: int, seed: int, folder: Path) -> dict[str, float]:
     rng = np.random.default_rng([seed, done])
     env.reset(seed=int(rng.integers(2**31)))
     with tqdm(initial=done * NUM_ENVS, total=steps, unit="step", unit_scale=True) as bar:
-        for update in range(done + 1, updates + 1):
-            explore = rng.random(NUM_ENVS) < np.interp(update, [0, updates / 5], [1.0, 0.1])
-            random = rng.integers(network.num_actions, size=NUM_ENVS)
-            step, mask = env.step(np.where(explore, random, greedy(agent, env.obs)))
-            replay.add(step, mask)
-            agent = learn(agent, replay.sample(BATCH_SIZE).data)
-            bar.update(NUM_ENVS)
-            if update % (updates // ROUNDS) == 0:
-                score = evaluate(evaluation_env, agent, int(rng.integers(2**31)))
-                curve[str(update * NUM_ENVS)] = score
-                save(folder, replay, agent, curve)
-                bar.set_postfix({"return": score})
+        try:
+            for update in range(done + 1, updates + 1):
+                explore = rng.random(NUM_ENVS) < np.interp(update, [0, updates / 5], [1.0, 0.1])
+                random = rng.integers(network.num_actions, size=NUM_ENVS)
+                step, mask = env.step(np.where(explore, random, greedy(agent, env.obs)))
+                replay.add(step, mask)
+                agent = learn(agent, replay.sample(BATCH_SIZE).data)
+                bar.update(NUM_ENVS)
+                if update % (updates // ROUNDS) == 0:
+                    score = evaluate(evaluation_env, agent, int(rng.integers(2**31)))
+                    curve[str(update * NUM_ENVS)] = score
+                    save(folder, replay, agent, curve)
+                    bar.set_postfix({"return": score})
+        except KeyboardInterrupt:  # Wherever it came, the buffer is whole.
+            save(folder, replay, agent, curve)
+            raise SystemExit(f"saved to {folder} at step {agent.step * NUM_ENVS}") from None
     return curve
 
 

@@ -1,0 +1,53 @@
+"""Noticing an env whose stacks are not those that `Frames` rebuilds."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay._options.frames import Frames
+from jaxreplay._step import Step
+
+
+class StackWatch:
+    """Compares the padding of each episode's first stack with `Frames.pad`, and warns once."""
+
+    def __init__(self, frames: Frames | None, envs: tuple[int, ...]) -> None:
+        self._frames, self._envs = frames, envs
+        self.watching = bool(frames and frames.stacked_input and frames.pad)
+        self._opens = np.ones(envs, bool)  # Whether each env's next step opens an episode.
+
+    def set_opens(self, opens: Any, mask: Any = None) -> None:
+        self._opens = np.where(True if mask is None else np.asarray(mask, bool), opens, self._opens)
+
+    def see(self, step: Step, mask: Any, envs: Any = ...) -> None:
+        """Looks at a checked step for `envs`, an index into the env axis."""
+        terminated, truncated, first = (
+            np.asarray(False if flag is None else flag)
+            for flag in (step.terminated, step.truncated, step.first)
+        )
+        live, before = np.asarray(True if mask is None else mask), self._opens[envs]
+        if (opens := live & (before | first)).any():
+            for leaf in jax.tree.leaves(step.obs):
+                self._compare(np.asarray(leaf)[opens])
+        self._opens[envs] = np.where(live, terminated | truncated, before)
+
+    def _compare(self, stacks: np.ndarray) -> None:
+        frames = self._frames
+        assert frames
+        stack = np.moveaxis(stacks, frames._stack_axis(stacks.ndim - 2), 0)
+        older, newest = stack[:-1], np.broadcast_to(stack[-1], stack[:-1].shape)
+        fits = {"repeat": older.tobytes() == newest.tobytes(), "zero": not older.any()}
+        if self.watching and not fits[str(frames.pad)]:
+            self.watching = False
+            fix = next(
+                (f'Use pad="{pad}".' for pad, fitting in fits.items() if fitting),
+                "If its stack runs on through a lost life, use pad=None, or store whole stacks "
+                "with Frames().",
+            )
+            warnings.warn(
+                f"At an episode's start the env's stack is not padded as {frames!r} rebuilds it, "
+                f"so samples hold stacks that the policy never saw. {fix}",
+                stacklevel=4,
+            )

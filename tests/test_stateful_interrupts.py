@@ -1,0 +1,167 @@
+"""A `StatefulBuffer` under real signals and threads."""
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay
+from jaxreplay import Buffer, EpisodeHook, Priority, StatefulBuffer, Step
+from jaxreplay._stateful.signals import uninterrupted
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX signals.")
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def _held(replay):
+    held = jax.device_get(replay.contents())
+    return held.data[held.mask].tolist()
+
+
+def _work(replay, t):
+    """Each way in which a step gets into the store."""
+    if t % 7:
+        replay.add(t)
+    else:
+        replay.extend([t])
+    if t % 4:
+        batch = replay.sample(4)
+        replay.update_priorities(batch.anchor, batch.weight)
+
+
+def _warm(capacity=100_000):
+    replay = StatefulBuffer(Buffer(capacity, priority=Priority()), 0)
+    for t in range(10):
+        _work(replay, t)
+    return replay
+
+
+@pytest.mark.core
+def test_200_interrupts_at_random_moments():
+    replay, rng, t, returned, interrupts = _warm(), random.Random(0), 10, set(range(10)), 0
+    armed = []
+
+    def interrupt(number, frame):
+        # Python drops an exception that is raised in a finaliser, so the timer repeats.
+        if armed:
+            signal.raise_signal(signal.SIGINT)
+
+    with handling(signal.SIGINT, signal.default_int_handler), handling(signal.SIGALRM, interrupt):
+        while interrupts < 200:
+            try:
+                armed.append(True)
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3), 0.5)
+                while True:
+                    _work(replay, (t := t + 1))
+                    returned.add(t)
+            except KeyboardInterrupt:
+                armed.clear()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                interrupts += 1
+    held = _held(replay)
+    assert held == sorted(set(held)) and returned <= set(held) and len(returned) > 50
+    assert replay.sample(4).mask.all()
+
+
+def test_ctrl_c_from_another_thread_waits_for_the_change_and_handlers_return():
+    done = []
+
+    def work():
+        sender = threading.Thread(target=os.kill, args=(os.getpid(), signal.SIGINT))
+        sender.start()
+        sender.join()
+        signal.raise_signal(signal.SIGUSR1)
+        done.append("work")
+
+    with (
+        handling(signal.SIGINT, signal.default_int_handler),
+        handling(signal.SIGUSR1, lambda *_: done.append("handler")),
+    ):
+        with pytest.raises(KeyboardInterrupt):
+            uninterrupted(work)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert done == ["work", "handler"]
+
+
+def test_a_handler_may_save_at_any_moment(tmp_path):
+    replay, rng, t, saves = _warm(2000), random.Random(0), 9, []
+
+    def save(number, frame):
+        replay.save(tmp_path / str(len(saves)))
+        saves.append(t)
+
+    with handling(signal.SIGALRM, save):
+        for n in range(30):
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-3))
+            while len(saves) == n:
+                _work(replay, (t := t + 1))
+    assert _held(replay) == list(range(t + 1))[-2000:]
+    for n, at in enumerate(saves):
+        held = _held(
+            StatefulBuffer(replay.buffer, jaxreplay.load(tmp_path / str(n), replay.buffer))
+        )
+        assert held in (list(range(at))[-2000:], list(range(at + 1))[-2000:])
+
+
+def test_compiling_can_be_interrupted():
+    traces = []
+
+    def hook(steps, mask):
+        if traces:
+            traces.pop()
+            signal.raise_signal(signal.SIGINT)
+            pytest.fail("The signal was held back.")
+        return steps
+
+    replay = StatefulBuffer(Buffer(8, on_episode_end=(EpisodeHook(hook, 2),)), Step(0))
+    replay.add(Step(7, terminated=True))
+    traces.append(True)
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        replay.sample(1)
+    assert replay.sample(1).data.obs.tolist() == [7]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_three_actors_and_a_learner(prefetch):
+    buffer = Buffer(3 * 2001, 3, priority=Priority())
+    replay = StatefulBuffer(buffer, 0, prefetch=prefetch)
+    replay.add([0, 0, 0])
+
+    def act(env):
+        for t in range(1, 2001):
+            replay.add([t], env_ids=[env])
+
+    def learn():
+        batch = replay.sample(16)
+        assert (batch.data == batch.id.step).all()
+        replay.update_priorities(batch.anchor, batch.data)
+
+    learn()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            actors, batches = [pool.submit(act, env) for env in range(3)], 0
+            while not all(actor.done() for actor in actors):
+                learn()
+                batches += 1
+            assert [actor.result() for actor in actors] == [None] * 3 and batches > 1
+    finally:
+        sys.setswitchinterval(interval)
+    np.testing.assert_array_equal(replay.contents().data, np.arange(2001)[:, None].repeat(3, 1))
