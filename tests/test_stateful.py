@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import pickle
+import sys
 import warnings
 
 import chex
@@ -307,3 +308,28 @@ def test_a_ring_too_short_for_its_view_is_named(options, doubt, why):
     replay.extend(Step(np.zeros((9, 4), int), truncated=np.arange(9)[:, None] + np.zeros(4) == 8))
     with pytest.raises(ValueError, match=f"nothing to sample.*{why}"):
         replay.sample(1)
+
+
+def test_a_loop_compiles_once_and_then_stays_out_of_jaxs_python():
+    replay, compilations, calls = _filled(), [], []
+
+    def iteration():
+        replay.add(1)
+        replay.update_priorities(replay.sample(11).anchor, np.ones(11))
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compilations.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        iteration()
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert compilations.count("jit(program)") == compilations.count("jit(with_no_result)") == 1
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name))
+    try:
+        iteration()
+    finally:
+        sys.setprofile(None)
+    assert "run" in calls and "cache_miss" not in calls

@@ -25,6 +25,7 @@ def handling(number, handler):
     try:
         yield
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(number, before)
 
 
@@ -45,13 +46,20 @@ def _work(replay, t):
 
 
 def _warm(capacity=100_000):
+    """It has compiled what `_work` calls."""
     replay = StatefulBuffer(Buffer(capacity, priority=Priority()), 0)
+    replay.add(0)
+    replay.add(1)
+    for t in (7, *range(2, 10)):
+        _work(replay, t)
+    replay.clear()
     for t in range(10):
         _work(replay, t)
     return replay
 
 
 @pytest.mark.core
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_200_interrupts_at_random_moments():
     replay, rng, t, returned, interrupts = _warm(), random.Random(0), 10, set(range(10)), 0
     armed = []
@@ -96,6 +104,20 @@ def test_ctrl_c_from_another_thread_waits_for_the_change_and_handlers_return():
             uninterrupted(work)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert done == ["work", "handler"]
+
+
+def test_an_interrupt_that_a_library_disguises_or_drops_is_raised_all_the_same():
+    replay = StatefulBuffer(Buffer(4), 0.0)
+
+    class Careless:
+        def __array__(self, *args, **kwargs):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            raise ValueError("as JAX does when comparing static arguments")
+
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        replay.add(Careless())
+    assert len(replay) == 0
 
 
 def test_a_handler_may_save_at_any_moment(tmp_path):

@@ -25,6 +25,7 @@ from jaxreplay._saving.saving import save_with_notes
 from jaxreplay._stateful import programs
 from jaxreplay._stateful.owner import Owner, refuse_tracing
 from jaxreplay._stateful.programs import Request
+from jaxreplay._stateful.signals import relayed
 from jaxreplay._stateful.stacks import StackWatch
 from jaxreplay._stateful.staging import Packing, Staging
 from jaxreplay._step import PyTree, StepId
@@ -166,7 +167,13 @@ class StatefulBuffer:
             self._draws += 1
             return np.array([*divmod(self._seed, 2**32), *divmod(self._draws, 2**32)], np.uint32)
 
-    def _flush(self, request: Request | None = None, key: Any = None, *args: Any) -> Any:
+    def _flush(
+        self,
+        request: Request | None = None,
+        key: Any = None,
+        view: View | None = None,
+        beta: Any = None,
+    ) -> Any:
         """Adds any waiting steps. If there are some, the same call also draws for a `request`."""
 
         def send() -> Any:
@@ -175,18 +182,20 @@ class StatefulBuffer:
             header = np.array([staging.waiting, *(key if request else (0, 0, 0, 0))], np.uint32)
             words = np.concatenate([header, staging.rows.ravel()])
             program = self._advance(staging.cuts, request)
-            drawn = self._owner.run(program, words, *(args or (None, None)))
+            drawn = self._owner.run(program, (len(words), _form(view)), words, view, beta)
             staging.waiting = 0
             return drawn
 
         return self._owner.change(send) if self._staging.waiting else None
 
+    @relayed
     def _read(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Calls `method` with the state, which nobody can give away meanwhile."""
         with self._owner.lock:
             self._flush()
             return method(self._owner.state, *args, **kwargs)
 
+    @relayed
     def _update(
         self, check: Any, *args: Any, then: Callable[[], Any] = tuple, **kwargs: Any
     ) -> Any:
@@ -197,7 +206,10 @@ class StatefulBuffer:
                 programs.update(call.program, tuple(call.static)),
                 self._here(call.args),
             )
-            self._owner.change(lambda: (self._owner.run(program, *checked, **call.static), then()))
+            leaves, tree = jax.tree.flatten(checked)
+            form = (tree, *(getattr(x, "shape", None) for x in leaves), *call.static.values())
+            run = functools.partial(self._owner.run, program, form, *checked, **call.static)
+            self._owner.change(lambda: (run(), then()))
             return call.args
 
     def _deliver(self, tree: PyTree) -> PyTree:
@@ -213,6 +225,7 @@ class StatefulBuffer:
 
         return jax.tree.map(place, inputs.owned(tree))
 
+    @relayed
     def add(self, step: PyTree, mask: Any = None, *, env_ids: Any = None) -> None:
         """Adds a step. With `env_ids`, `[n]` distinct envs, leaves and `mask` are `[n, ...]`."""
         envs: Any = ... if env_ids is None else inputs.env_ids(env_ids, self.buffer.num_envs)
@@ -225,6 +238,7 @@ class StatefulBuffer:
             while not self._owner.change(lambda: self._staging.put(values, checked, envs)):
                 self._flush()
 
+    @relayed
     def extend(self, steps: PyTree, mask: Any = None) -> None:
         """As `Buffer.extend`: leaves are `[T, E, ...]`."""
         with self._owner.lock:
@@ -234,6 +248,7 @@ class StatefulBuffer:
                 for t in range(len(jax.tree.leaves(checked)[0])):
                     self._stacks.see(*jax.tree.map(lambda x, t=t: x[t], checked))
 
+    @relayed
     def sample(self, batch_size: int, *, view: View | None = None, beta: Any = None) -> Sample:
         """As `Buffer.sample`, but raises `ValueError` if the view has no anchor."""
         refuse_tracing(beta)
@@ -280,6 +295,7 @@ class StatefulBuffer:
         refuse_tracing(anchors)
         return self._deliver(batch), anchors, beta
 
+    @relayed
     def _answer(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """`_read` for a method of the buffer."""
         answer = self._read(method, *self._here(args), **kwargs)
@@ -369,6 +385,7 @@ class StatefulBuffer:
 
         self._read(save)
 
+    @relayed
     def load(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
         """Replaces the contents, and the key if the save has one. A failure changes nothing.
 

@@ -4,9 +4,8 @@ A donating call deletes the old store before Python has the new one, so nothing 
 two: no other thread, and no signal handler, whether it raises or uses the buffer.
 """
 
-import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -22,33 +21,9 @@ INSIDE_JIT = (
     "while tracing. Call it outside and pass the batch in, or use a Buffer."
 )
 
-_thread = threading.local()
-
 
 class _NotCompiled(Exception):
     """Leaves a change before it has begun, so that compiling is not done with signals held."""
-
-    compile: Callable[[], Any]
-
-
-def donating(fn: Callable[..., tuple[State, Any]], **options: Any) -> Any:
-    """`fn(state, ...)` as a program for `Owner.run`. It returns the new state, and a result."""
-
-    def traced(state: State, *args: Any, **static: Any) -> tuple[State, Any]:
-        tracing = isinstance(state.parts.counters, jax.core.Tracer)  # Not so with jit disabled.
-        if tracing and getattr(_thread, "must_not_compile", False):
-            raise _NotCompiled
-        return fn(state, *args, **static)
-
-    return jax.jit(traced, donate_argnums=0, **options)
-
-
-def _unless_compiling(work: Callable[[], T]) -> T:
-    _thread.must_not_compile = True
-    try:
-        return work()
-    finally:
-        _thread.must_not_compile = False
 
 
 def refuse_tracing(result: Any) -> None:
@@ -62,25 +37,27 @@ class Owner:
     def __init__(self, state: State) -> None:
         self.lock = threading.RLock()  # Re-entrant, for signal handlers.
         self._state, self._freed = state, None
+        self._compiled: set[tuple[Any, Hashable]] = set()
 
     def change(self, work: Callable[[], T]) -> T:
         """Runs `work`, which must alter nothing before its `run`, as one step."""
         with self.lock:
-            try:
-                return uninterrupted(functools.partial(_unless_compiling, work))
-            except _NotCompiled as first_time:
-                compile = first_time.compile
-            compile()
-            return uninterrupted(work)
+            while True:
+                try:
+                    return uninterrupted(work)
+                except _NotCompiled as first_time:
+                    program, form, args, static = first_time.args
+                program.lower(self.state, *args, **static).compile()
+                self._compiled.add((program, form))
 
-    def run(self, program: Any, *args: Any, **static: Any) -> Any:
-        """Inside `change`: gives the state to a `donating` program, and takes the new one."""
-        state = self.state
-        try:
-            new, result = program(state, *args, **static)
-        except _NotCompiled as first_time:
-            first_time.compile = lambda: program.lower(state, *args, **static).compile()
-            raise
+    def run(self, program: Any, form: Hashable, *args: Any, **static: Any) -> Any:
+        """Inside `change`: donates the state to a program that returns the new one and a result.
+
+        Calls whose arguments have the same `form` share one compilation.
+        """
+        if (program, form) not in self._compiled:
+            raise _NotCompiled(program, form, args, static)
+        new, result = program(self.state, *args, **static)
         refuse_tracing(new.parts.counters)
         self._state = new
         return result

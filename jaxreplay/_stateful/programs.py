@@ -12,7 +12,6 @@ from jaxreplay._buffer import Buffer
 from jaxreplay._core import reading, writing
 from jaxreplay._core.state import State
 from jaxreplay._sample import Sample
-from jaxreplay._stateful.owner import donating
 from jaxreplay._stateful.staging import Packing
 from jaxreplay._views.view import View
 
@@ -44,14 +43,15 @@ def advance(buffer: Buffer, packing: Packing, cuts: bool, request: Request | Non
         state = add(0, state) if len(rows) == 1 else lax.fori_loop(0, signed(words[0]), add, state)
         return state, request and draw(state, words[1:5], request, view, beta)
 
-    return donating(program)
+    return jax.jit(program, donate_argnums=0)
 
 
 @functools.cache
 def update(program: Callable[..., State], static: tuple[str, ...]) -> Any:
-    return donating(
-        lambda *args, **kwargs: (program(*args, **kwargs), None), static_argnames=static
-    )
+    def with_no_result(*args: Any, **kwargs: Any) -> tuple[State, None]:
+        return program(*args, **kwargs), None
+
+    return jax.jit(with_no_result, static_argnames=static, donate_argnums=0)
 
 
 class Call(NamedTuple):

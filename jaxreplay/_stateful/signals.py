@@ -2,11 +2,13 @@
 
 import _signal  # `signal` wraps these two functions in enums, which makes them ten times as slow.
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # What Ctrl-C, a terminal, a scheduler or a timer sends. Windows has only some of them.
@@ -14,32 +16,74 @@ _NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF"
 _SIGNALS = [int(number) for name in _NAMES if (number := getattr(signal, f"SIG{name}", None))]
 
 
+class _Relay:
+    """Stands in for the handlers. Unless it is `holding` it passes signals straight on."""
+
+    current: "_Relay | None" = None
+
+    def __init__(self) -> None:
+        self.handlers = {n: fn for n in _SIGNALS if callable(fn := _signal.getsignal(n))}
+        self.holding = False
+        self.arrived: dict[int, Any] = {}
+        self.raised: BaseException | None = None
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if self.holding:
+            self.arrived[number] = frame
+            return
+        try:
+            self.handlers[number](number, frame)
+        except BaseException as error:
+            self.raised = error
+            raise
+
+    def restore(self) -> None:
+        for number, handler in self.handlers.items():
+            if _signal.getsignal(number) is self:  # A handler may have set another.
+                _signal.signal(number, handler)
+
+
+def _in_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident  # Handlers run only there.
+
+
+def relayed(method: Callable[P, T]) -> Callable[P, T]:
+    """Makes `method` raise what a handler raised, which NumPy and JAX may drop or disguise."""
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _Relay.current or not _in_main_thread():
+            return method(*args, **kwargs)
+        relay = _Relay()
+        try:
+            for number in relay.handlers:
+                _signal.signal(number, relay)
+            _Relay.current = relay
+            return method(*args, **kwargs)
+        finally:
+            _Relay.current = None
+            try:
+                relay.restore()
+            finally:
+                if relay.raised:  # Perhaps in the middle of that.
+                    relay.restore()
+                    raise relay.raised from None
+
+    return call
+
+
+@relayed
 def uninterrupted(work: Callable[[], T]) -> T:
     """Runs `work`, and only then the handlers of any signals that came meanwhile."""
-    if threading.current_thread() is not threading.main_thread():
-        return work()  # Handlers run in the main thread alone.
-    handlers = {n: handler for n in _SIGNALS if callable(handler := _signal.getsignal(n))}
-    arrived: dict[int, Any] = {}
-    holding = False
-
-    def hold(number: int, frame: Any) -> None:
-        if holding:
-            arrived[number] = frame
-        else:  # So it does no harm if an interrupt leaves it installed.
-            handlers[number](number, frame)
-
+    if not _in_main_thread() or (relay := _Relay.current) is None or relay.holding:
+        return work()
     try:
-        for number in handlers:
-            _signal.signal(number, hold)
-        holding = True
+        relay.holding = True
         return work()
     finally:
-        try:
-            for number, handler in handlers.items():
-                _signal.signal(number, handler)
-        finally:
-            holding = False
-            if arrived:
-                with contextlib.ExitStack() as calls:  # Each runs, even if an earlier one raises.
-                    for number, frame in reversed(arrived.items()):
-                        calls.callback(handlers[number], number, frame)
+        relay.holding = False
+        if relay.arrived:
+            arrived, relay.arrived = relay.arrived, {}
+            with contextlib.ExitStack() as calls:  # Each runs, even if an earlier one raises.
+                for number, frame in reversed(arrived.items()):
+                    calls.callback(relay, number, frame)

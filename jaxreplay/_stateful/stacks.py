@@ -49,5 +49,5 @@ class StackWatch:
             warnings.warn(
                 f"At an episode's start the env's stack is not padded as {frames!r} rebuilds it, "
                 f"so samples hold stacks that the policy never saw. {fix}",
-                stacklevel=4,
+                stacklevel=5,
             )
