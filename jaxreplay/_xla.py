@@ -48,8 +48,15 @@ def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
     for leaf in jax.tree.leaves(earlier):
         if leaf.size:
             leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
-            corner = lax.slice(leaf, (0,) * leaf.ndim, seen.shape + (1,) * (leaf.ndim - axes))
-            seen += corner.reshape(seen.shape).astype(bool).astype(jnp.uint32)
+            # An axis that is explicitly sharded cannot be cut down to one element.
+            aval: Any = jax.typeof(leaf)
+            whole = [i < axes or name is not None for i, name in enumerate(aval.sharding.spec)]
+            limits = [n if kept else 1 for n, kept in zip(leaf.shape, whole, strict=True)]
+            corner = lax.slice(leaf, (0,) * leaf.ndim, limits).astype(bool)
+            rest = tuple(range(axes, leaf.ndim))
+            seen += (corner.any(rest) if any(whole[axes:]) else corner.squeeze(rest)).astype(
+                jnp.uint32
+            )
     zero = once(seen >> 31).astype(x.dtype)
     return x ^ zero.reshape(zero.shape + (1,) * (x.ndim - axes))
 

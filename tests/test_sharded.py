@@ -208,3 +208,20 @@ def test_two_processes(tmp_path):
     buffer = Buffer(16, 4, priority=Priority(1.0, 1.0, 0.0))
     held = buffer.contents(jaxreplay.load(tmp_path, buffer))
     assert held.data.tolist() == (np.arange(2, 6)[:, None] * 10 + np.arange(4)).tolist()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_after_and_fields(kind):
+    buffer = ShardedBuffer(Buffer(400_000, 4), _mesh(kind=kind), "data")
+
+    def step(state, key):
+        batch = buffer.sample(state, key, 8)
+        return buffer.add(jaxreplay.after(state, batch), Step(jnp.ones(4), jnp.arange(4))), batch
+
+    state = buffer.init(Step(0.0, 0))
+    with jax.set_mesh(buffer.mesh):
+        jaxreplay.assert_in_place(
+            jax.jit(step, donate_argnums=0, compiler_options=AS_SHIPPED), state, KEY
+        )
+        held = buffer.contents(jax.jit(step)(state, KEY)[0], fields=["action"]).data
+    assert held.obs is None and np.asarray(held.action)[0].tolist() == [0, 1, 2, 3]

@@ -16,16 +16,18 @@ _NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF"
 _SIGNALS = [int(number) for name in _NAMES if (number := getattr(signal, f"SIG{name}", None))]
 
 
+_MAIN_THREAD = threading.main_thread().ident  # Handlers run only there.
+
+
 class _Relay:
     """Stands in for the handlers. Unless it is `holding` it passes signals straight on."""
 
-    current: "_Relay | None" = None
+    holding = False
+    raised: BaseException | None = None
 
     def __init__(self) -> None:
         self.handlers = {n: fn for n in _SIGNALS if callable(fn := _signal.getsignal(n))}
-        self.holding = False
         self.arrived: dict[int, Any] = {}
-        self.raised: BaseException | None = None
 
     def __call__(self, number: int, frame: Any) -> None:
         if self.holding:
@@ -43,8 +45,7 @@ class _Relay:
                 _signal.signal(number, handler)
 
 
-def _in_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident  # Handlers run only there.
+_relay: _Relay | None = None
 
 
 def relayed(method: Callable[P, T]) -> Callable[P, T]:
@@ -52,16 +53,17 @@ def relayed(method: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _Relay.current or not _in_main_thread():
+        global _relay
+        if _relay or threading.get_ident() != _MAIN_THREAD:
             return method(*args, **kwargs)
         relay = _Relay()
         try:
             for number in relay.handlers:
                 _signal.signal(number, relay)
-            _Relay.current = relay
+            _relay = relay
             return method(*args, **kwargs)
         finally:
-            _Relay.current = None
+            _relay = None
             try:
                 relay.restore()
             finally:
@@ -72,10 +74,13 @@ def relayed(method: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-@relayed
 def uninterrupted(work: Callable[[], T]) -> T:
     """Runs `work`, and only then the handlers of any signals that came meanwhile."""
-    if not _in_main_thread() or (relay := _Relay.current) is None or relay.holding:
+    if threading.get_ident() != _MAIN_THREAD:
+        return work()
+    if (relay := _relay) is None:
+        return relayed(uninterrupted)(work)
+    if relay.holding:
         return work()
     try:
         relay.holding = True
