@@ -48,6 +48,7 @@ on_both, on_h100, on_tpu = (
 
 # Loops whose length follows the data: returns, hooks, and priorities of whole episodes.
 INNER_LOOPS = {"padded": 2, "tape": 2}
+ELSEWHERE = ("cross", "derived next_obs", "hindsight")  # Other tests here compile these too.
 
 
 def _lean(target, fn, *args, loops=None, scratch=2**24):
@@ -58,13 +59,15 @@ def _lean(target, fn, *args, loops=None, scratch=2**24):
     levels = state.priorities.tree[:2] if state.priorities else ()
     arrays = copies.stores(Program(lowered.as_text(dialect="hlo", debug_info=True)))
     assert copies.copies(program, arrays | {Array.of(x) for x in (*state.bulk, *levels)}) == []
-    assert loops is None or len(program.loops()) == 1 + loops
+    assert loops is None or len(program.loops()) == loops
     assert compiled.memory_analysis().temp_size_in_bytes < scratch
     return compiled.memory_analysis()
 
 
 @on_both
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in ELSEWHERE)) for n in SETTINGS]
+)
 def test_every_view_and_option(target, name):
     # One byte for each step would break the bound on scratch. A TPU lays small stores out apart.
     capacity = {"steps": 3000, "padded": 100_000, "rainbow": 100_000}.get(name, 8_000_000)
@@ -74,7 +77,7 @@ def test_every_view_and_option(target, name):
         loop.run,
         jax.eval_shape(loop.init),
         KEY,
-        loops=INNER_LOOPS.get(name, 0),
+        loops=1 + INNER_LOOPS.get(name, 0),
         scratch=8_000_000,
     )
 
@@ -106,7 +109,9 @@ def test_a_warm_up_cond_around_a_priority_update(target):
 
 
 @on_tpu
-@pytest.mark.parametrize("name", ["rainbow", "padded", "tape"])
+@pytest.mark.parametrize(
+    "name", ["rainbow", "padded", pytest.param("tape", marks=pytest.mark.thorough)]
+)
 def test_sharded_over_four_devices(target, name):
     mesh = Mesh(np.array(absent_devices(target)), ("data",))
     loop = Loop(name, 4_000_000, lambda buffer: ShardedBuffer(buffer, mesh, "data"))
@@ -147,7 +152,7 @@ def _one_call(buffer, obs, batch_size):
 )
 def test_rows_of_any_width(target, size, dtype, num_envs, batch_size):
     buffer = Buffer(400_000, num_envs, view=Transitions(2))
-    _lean(target, *_one_call(buffer, jax.ShapeDtypeStruct((size,), dtype), batch_size), loops=-1)
+    _lean(target, *_one_call(buffer, jax.ShapeDtypeStruct((size,), dtype), batch_size), loops=0)
 
 
 @on_tpu

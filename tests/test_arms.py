@@ -21,6 +21,7 @@ def _places():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.slow
 def test_a_history_through_every_arm(platform, monkeypatch):
     zeros = sum_tree.zeros
     monkeypatch.setattr(sum_tree, "zeros", lambda _: zeros(5000))  # A tree that keeps two levels.

@@ -78,12 +78,14 @@ def test_dqn_solves_cartpole_by_default(run, loops, optimised):
     assert len(loops) == 1
 
 
+@pytest.mark.slow
 def test_rainbow_starts_to_learn(run, loops, optimised):
     # Random play scores about 0.5.
     assert final_return(run("rainbow", "--steps", 48_000)) > 2
     assert len(loops) == 1
 
 
+@pytest.mark.slow
 def test_only_hindsight_learns_to_flip_bits(run, loops):
     output = run("hindsight", "--bits", 13, "--steps", 32_000)
     success = dict(re.findall(r"success rate (\w+) hindsight: (\S+)", output))
@@ -91,6 +93,7 @@ def test_only_hindsight_learns_to_flip_bits(run, loops):
     assert len(loops) == 2
 
 
+@pytest.mark.slow
 def test_sac_learns_on_several_devices(run, loops):
     output = run("sac", "--steps", 20_000)
     assert "devices: 4" in output
@@ -99,8 +102,9 @@ def test_sac_learns_on_several_devices(run, loops):
 
 
 @pytest.mark.parametrize(
-    "stop", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGINT]
+    "stop", [pytest.param(signal.SIGKILL, marks=pytest.mark.thorough), signal.SIGINT]
 )
+@pytest.mark.slow
 def test_gymnasium_dqn_resumes(stop, run, tmp_path, monkeypatch):
     args, saved = ["--steps", "9600"], tmp_path / "saves" / "CartPole-v1-seed0" / "agent"
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent.parent))

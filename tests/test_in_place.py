@@ -33,6 +33,7 @@ def _scratch(name, capacity, lanes):
 
 @pytest.mark.parametrize("lanes", [0, 2], ids=["alone", "vmap"])
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, lanes):
     assert _scratch(name, 40_000_000, lanes) < 10_000_000  # Each takes 160 MB or more.
 
@@ -94,6 +95,7 @@ def _program(name, body):
     "body",
     [_step_depends_on_sample, Loop.warm_up, Loop.sample_then_add, _nested, _two_of_each, _rollout],
 )
+@pytest.mark.slow
 def test_usual_loops_need_no_flag(name, body):
     run, state = _program(name, body)
     assert_in_place(jax.jit(run, **DONATING), state, KEY)
@@ -131,6 +133,7 @@ class TestAssertInPlaceFails:
         with pytest.raises(AssertionError, match="mask="):
             assert_in_place(jax.vmap(add_if), states, go)
 
+    @pytest.mark.filterwarnings("ignore:Some donated buffers")
     def test_for_a_batched_cond_over_a_state_that_starts_shared(self):
         def train(state, key):
             def step(state, key):

@@ -79,6 +79,7 @@ def test_an_array_may_be_reused_after_each_call(transform):
 
 
 @pytest.mark.parametrize("hooks", [(), (EpisodeHook(lambda steps, mask: steps, 2),)])
+@pytest.mark.slow
 def test_numpy_arrays_with_jit_disabled(hooks):
     buffer = Buffer(8, 2, priority=Priority(), normalize=Normalize(), on_episode_end=hooks)
     obs = np.float32(np.arange(4).reshape(2, 2, 1) * np.ones(150_000))  # More than one block.

@@ -26,6 +26,7 @@ def install_cell(path):
     return code_cells(nbformat.read(path, as_version=4))[0].source
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs_and_its_agents_learn(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Most of its time is compiling.
     notebook = RUNNER["run"](NOTEBOOKS[0])

@@ -51,6 +51,7 @@ RESUMED = {"plain items": (), "hooks": pytest.mark.slow, "prioritised frames": p
 )
 @settings(max_examples=4)
 @given(history=operations())
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unsaved_one_key_for_key(name, history, tmp_path_factory):
     config, folder = CONFIGS[name], tmp_path_factory.mktemp("save")
     resumed, unsaved = (Pure(config.buffer, config.example) for _ in range(2))

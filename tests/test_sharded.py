@@ -53,6 +53,7 @@ def _expected_chances(model, view, devices):
 )
 @settings(max_examples=5)
 @given(history=operations())
+@pytest.mark.slow
 def test_random_histories(name, shape, kind, history):
     config, devices = CONFIGS[name], shape[0]
     sharded = Pure(ShardedBuffer(config.buffer, _mesh(shape, kind), "data"), config.example)
@@ -122,6 +123,7 @@ def test_devices_draw_independently_and_serve_each_view():
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_compiled_loops_gather_no_storage(name):
     loop = Loop(name, 4_000_000, lambda buffer: ShardedBuffer(buffer, _mesh(), "data"))
     state = jax.tree.map(
@@ -172,6 +174,7 @@ def test_sizes_that_do_not_divide_get_the_nearest_that_do():
         buffer.add(buffer.init(0), [1])
 
 
+@pytest.mark.slow
 def test_a_save_from_four_devices_loads_on_four_two_and_one(tmp_path):
     plain = Buffer(32, 4, view=Windows(2), priority=Priority(), normalize=Normalize())
     four = ShardedBuffer(plain, _mesh(), "data")
@@ -194,6 +197,7 @@ def test_a_save_from_four_devices_loads_on_four_two_and_one(tmp_path):
         jaxreplay.save(tmp_path, other, loaded)
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

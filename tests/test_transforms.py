@@ -24,6 +24,7 @@ assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-4, atol=1e
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_vmap_over_seeds_equals_each_seed_alone(name):
     loop, keys = Loop(name), jax.random.split(KEY, 3)
     train = lambda key: loop.run(loop.init(), key)[1]  # noqa: E731
