@@ -106,7 +106,13 @@ def flashbax_prioritised(stream, batch_size, length=None, platform=None):
                 stream.capacity, 1, batch_size, add_batches=True, device=device
             )
         return flashbax.make_prioritised_trajectory_buffer(
-            stream.num_envs, batch_size, length, 1, length, stream.length, device=device
+            stream.num_envs,
+            batch_size,
+            length,
+            1,
+            length,
+            max_length_time_axis=stream.length,
+            device=device,
         )
 
     buffer, add, init = _flashbax(make, stream, shape=_with_time_axis if length else dict)
@@ -116,8 +122,8 @@ def flashbax_prioritised(stream, batch_size, length=None, platform=None):
         batch = buffer.sample(state, key)
         data = n_step(batch.experience) if length else batch.experience
         # Unless its update follows the read of the probabilities, it copies its tree at each step.
-        indices = _xla.after(batch.indices, batch.probabilities)
-        weight = batch.probabilities**-0.4
+        probabilities = jax.lax.optimization_barrier(batch.probabilities)
+        indices, weight = _xla.after(batch.indices, probabilities), probabilities**-0.4
         return buffer.set_priorities(state, indices, data["reward"]), (data, weight / weight.max())
 
     return Loop(stream, init, add, body)

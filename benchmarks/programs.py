@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 
@@ -35,7 +36,15 @@ def _atari() -> Builders:
 def _priorities(n_step: int) -> Builders:
     name = "prioritised" if n_step == 1 else "prioritised 3-step"
     builders = rows.ROWS[name]()
-    return builders | {"flashbax": partial(builders["flashbax"], platform="gpu")}
+
+    def with_gpu_tree() -> Loop:
+        # flashbax takes its CPU form wherever it finds no GPU.
+        kinds = ("trajectory", "item")
+        checks = [f"flashbax.buffers.prioritised_{kind}_buffer.validate_device" for kind in kinds]
+        with mock.patch(checks[0]), mock.patch(checks[1]):
+            return builders["flashbax"](platform="gpu")
+
+    return builders | {"flashbax": with_gpu_tree}
 
 
 LOOPS: dict[str, Callable[[], Builders]] = {

@@ -150,14 +150,17 @@ class TestAssertInPlaceFails:
         other = Buffer(3 * LARGE)
 
         def step(states, key):
-            batch = other.sample(states[1], key, 2)
-            return (self.buffer.add(states[0], 1.0), other.add(states[1], 1.0)), batch.data
+            new = other.add(states[1], 1.0)
+            # The old store is read where the new one says, so no order of the two can help.
+            seed = other.sample(new, key, 2).data.sum().astype(jnp.int32)
+            batch = other.sample(states[1], jax.random.fold_in(key, seed), 2)
+            return (self.buffer.add(states[0], 1.0), new), batch.data
 
         def train(state):
             states, data = jax.lax.scan(step, (state, other.init(0.0)), jax.random.split(KEY, 9))
             return states[0], data
 
-        with pytest.raises(AssertionError, match="inside a loop.*jaxreplay.after"):
+        with pytest.raises(AssertionError, match="inside a loop.*keep no old state"):
             assert_in_place(train, self.state)
 
     def test_where_the_program_has_no_array_of_the_store(self):
