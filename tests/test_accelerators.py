@@ -178,7 +178,7 @@ KERNELS = {
     "windows": 15,
     "prioritised 3-step": 29,
     "tape": 27,
-    "Atari frames": 20,
+    "Atari frames": 18,
     "4,096 envs, batch of 32,768": 16,
 }
 
