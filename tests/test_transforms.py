@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxreplay import Buffer, Step, Transitions, Windows
+from jaxreplay._core import state as states
 from tests.loops import BATCH_SIZE, NUM_ENVS, SETTINGS, Loop
 
 KEY = jax.random.key(0)
@@ -207,6 +208,13 @@ class TestRawState:
         state = Buffer(8).init(0)
         pickled = pickle.dumps(state).replace(b"jaxreplay_layout_2", b"jaxreplay_layout_3")
         with pytest.raises(ValueError, match="another layout.*jaxreplay.save"):
+            Buffer(8).size(pickle.loads(pickled))
+
+    def test_a_pickle_is_refused_by_a_later_revision(self, monkeypatch):
+        pickled = pickle.dumps(Buffer(8).init(0))
+        monkeypatch.setattr(states, "_REVISION", states._REVISION + 1)
+        monkeypatch.setattr(states, "state_type", states.state_type.__wrapped__)  # A new process.
+        with pytest.raises(ValueError, match="another layout"):
             Buffer(8).size(pickle.loads(pickled))
 
     def test_nnx_module(self):

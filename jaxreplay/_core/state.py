@@ -36,6 +36,10 @@ class Layout:
     prioritised: Rule | None
     normalized: bool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what is cached, so that the version that unpickles it works out its own key."""
+        return Layout, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
     @functools.cached_property
     def key(self) -> str:
         """A name that differs wherever the same arrays would mean something else."""
