@@ -140,6 +140,27 @@ def test_a_handler_may_save_at_any_moment(tmp_path):
         assert held in (list(range(at))[-2000:], list(range(at + 1))[-2000:])
 
 
+@pytest.mark.parametrize("adds_waiting", [True, False])
+def test_a_handler_may_use_the_buffer_while_a_call_is_traced(adds_waiting):
+    armed, seen = [], []
+
+    def reward(achieved, desired):
+        if armed:
+            signal.raise_signal(armed.pop())
+        return 0.0
+
+    goals = {"achieved_goal": 0, "desired_goal": 0}
+    step = Step(goals, reward=0.0, next_obs=goals)
+    view = jaxreplay.Transitions(hindsight=jaxreplay.Hindsight(reward))
+    replay = StatefulBuffer(Buffer(8, view=view), step)
+    replay.add(step)
+    assert adds_waiting or len(replay)
+    armed.append(signal.SIGUSR1)
+    with handling(signal.SIGUSR1, lambda *_: seen.append(replay.sample(2).mask.tolist())):
+        assert replay.sample(2).mask.all()
+    assert seen == [[True, True]]
+
+
 def test_compiling_can_be_interrupted():
     traces = []
 

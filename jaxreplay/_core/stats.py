@@ -64,6 +64,8 @@ class Stats:
             centres of 50 bins to their counts. NaN and infinities get entries of their own.
         ignored_priorities: Priority updates that were dropped for not being finite.
         ignored_observations: Observations with a leaf that `Normalize` left out of its statistics.
+        terminations: Steps held that ended their episode in a final state.
+        truncations: Steps held that ended their episode otherwise, as by a time limit or a cut.
 
     Examples:
         >>> from jaxreplay import Buffer, Step
@@ -81,6 +83,8 @@ class Stats:
     reward_histogram: dict[float, int]
     ignored_priorities: int
     ignored_observations: int = 0
+    terminations: int = 0
+    truncations: int = 0
 
 
 @functools.partial(jax.jit, inline=True)
@@ -116,6 +120,7 @@ def tally(state: State) -> dict[str, Any]:
         "wraps": now.wraps,
         "episodes": count(held & finished & (row["timestep"] == 0), 0),
         "terminated": count(held & row["terminated"], 0),
+        "truncated": count(held & row["truncated"], 0),
         "ignored": state.priorities.ignored if state.priorities else jnp.zeros(1, jnp.uint32),
         "unsound": state.parts.ignored_observations if state.moments else jnp.zeros(1, jnp.uint32),
         "held": held.T,
@@ -142,6 +147,8 @@ def summarise(tallies: dict[str, Any], nbytes: int) -> Stats:
         reward_histogram={} if reward is None else _histogram(reward[held].astype(np.float64)),
         ignored_priorities=sums["ignored"],
         ignored_observations=sums["unsound"],
+        terminations=sums["terminated"],
+        truncations=sums["truncated"],
     )
 
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import signal
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -30,9 +31,20 @@ class _Relay:
         self.arrived: dict[int, Any] = {}
 
     def __call__(self, number: int, frame: Any) -> None:
-        if self.holding:
+        # A handler may use the buffer, which cannot be done in the middle of a trace.
+        may_call = self.handlers[number] is not signal.default_int_handler
+        if self.holding or (may_call and _inside_jax(frame)):
             self.arrived[number] = frame
-            return
+        else:
+            self._handle(number, frame)
+
+    def release(self) -> None:
+        arrived, self.arrived = self.arrived, {}
+        with contextlib.ExitStack() as calls:  # Each runs, even if an earlier one raises.
+            for number, frame in reversed(arrived.items()):
+                calls.callback(self._handle, number, frame)
+
+    def _handle(self, number: int, frame: Any) -> None:
         try:
             self.handlers[number](number, frame)
         except BaseException as error:
@@ -43,6 +55,11 @@ class _Relay:
         for number, handler in self.handlers.items():
             if _signal.getsignal(number) is self:  # A handler may have set another.
                 _signal.signal(number, handler)
+
+
+def _inside_jax(frame: Any) -> bool:
+    modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame))
+    return any(name.startswith("jax.") for name in modules)
 
 
 _relay: _Relay | None = None
@@ -66,6 +83,8 @@ def relayed(method: Callable[P, T]) -> Callable[P, T]:
             _relay = None
             try:
                 relay.restore()
+                if relay.arrived:
+                    relay.release()
             finally:
                 if relay.raised:  # Perhaps in the middle of that.
                     relay.restore()
@@ -88,7 +107,4 @@ def uninterrupted(work: Callable[[], T]) -> T:
     finally:
         relay.holding = False
         if relay.arrived:
-            arrived, relay.arrived = relay.arrived, {}
-            with contextlib.ExitStack() as calls:  # Each runs, even if an earlier one raises.
-                for number, frame in reversed(arrived.items()):
-                    calls.callback(relay, number, frame)
+            relay.release()

@@ -125,6 +125,8 @@ def _compare_stats(subject, model):
     assert got.added == sum(stream.added for stream in model.streams)
     assert got.episodes == sum(r.timestep == 0 and r.episode.finished for r in records)
     assert got.ignored_priorities == model.ignored_priorities
+    assert got.terminations == sum(step.terminated for step in steps)
+    assert model.plain or got.truncations == sum(step.truncated for step in steps)
     terminated = sum(step.terminated for step in steps) / max(len(steps), 1)
     assert abs(got.terminated_fraction - terminated) < 1e-6
     rewards = [float(x) for s in steps if s.reward is not None for x in np.ravel(s.reward)]
