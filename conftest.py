@@ -6,6 +6,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+import jaxreplay
 from jaxreplay._compiled.targets import stand_in_for_tpu
 
 THOROUGH = bool(os.environ.get("JAXREPLAY_THOROUGH"))
@@ -49,6 +50,12 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("thorough") and not THOROUGH:
         pytest.skip("set JAXREPLAY_THOROUGH=1 to run it")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _names_for_examples(doctest_namespace):
+    doctest_namespace.update({name: getattr(jaxreplay, name) for name in jaxreplay.__all__})
+    doctest_namespace.update(jax=jax, jnp=jax.numpy)
 
 
 @pytest.fixture

@@ -4,16 +4,20 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+from jaxreplay import _old_pickles  # noqa: F401
 from jaxreplay._buffer import Buffer
 from jaxreplay._compiled.targets import absent_devices
 from jaxreplay._core.state import State
 from jaxreplay._core.stats import EpisodeStats, Stats
-from jaxreplay._drawing.prioritised import Priority
 from jaxreplay._in_place import after, assert_in_place, jit
 from jaxreplay._options.frames import Frames
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._options.normalize import Normalize
 from jaxreplay._sample import Sample, mix
+from jaxreplay._samplers.priority import Priority
+from jaxreplay._samplers.queue import Queue
+from jaxreplay._samplers.recent import Recent
+from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._saving.loading import load
 from jaxreplay._saving.saving import save
 from jaxreplay._sharded.buffer import ShardedBuffer
@@ -37,6 +41,8 @@ __all__ = [
     "Hindsight",
     "Normalize",
     "Priority",
+    "Queue",
+    "Recent",
     "Sample",
     "ShardedBuffer",
     "State",
@@ -48,6 +54,7 @@ __all__ = [
     "Tape",
     "Transition",
     "Transitions",
+    "Uniform",
     "Windows",
     "absent_devices",
     "after",
@@ -59,10 +66,10 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from jaxreplay import datasets, envs, plot, sequences  # noqa: F401
+    from jaxreplay import custom, datasets, envs, plot, sequences  # noqa: F401
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("datasets", "envs", "plot", "sequences"):
+    if name in ("custom", "datasets", "envs", "plot", "sequences"):
         return _importlib.import_module(f"jaxreplay.{name}")
     raise AttributeError(f"module 'jaxreplay' has no attribute {name!r}")

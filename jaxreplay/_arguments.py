@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._config import is_hashable
+
 INT32_MAX = 2**31 - 1
 
 
@@ -47,6 +49,15 @@ def traceable_number(name: str, value: Any, high: float = math.inf) -> Any:
     return value
 
 
+def traceable_integer(name: str, value: Any, minimum: int = 1) -> Any:
+    """Like `integer`, but lets a traced scalar through."""
+    if not isinstance(value, jax.core.Tracer):
+        return integer(name, value, minimum)
+    if value.shape != () or value.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be one integer, got {value.dtype}{list(value.shape)}.")
+    return value
+
+
 def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
@@ -61,15 +72,16 @@ def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
 def function(name: str, value: Callable[..., Any]) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {value!r}.")
-    try:
-        hash(value)
-    except TypeError:
-        raise TypeError(f"{name} must be hashable. Wrap it in a plain function.") from None
+    if not is_hashable(value):
+        raise TypeError(f"{name} must be hashable. Wrap it in a plain function.")
 
 
-def instance(name: str, value: Any, kind: type) -> None:
+def instance(name: str, value: Any, kind: type, example: str | None = None) -> None:
     if value is not None and not isinstance(value, kind):
-        raise TypeError(f"{name} must be {kind.__name__}(...) or None, got {value!r}.")
+        wanted = (
+            f"a {kind.__name__.lower()}, such as {example}," if example else f"{kind.__name__}(...)"
+        )
+        raise TypeError(f"{name} must be {wanted} or None, got {value!r}.")
 
 
 def several(name: str, value: Any, kind: type, example: str) -> tuple[Any, ...]:

@@ -1,34 +1,42 @@
-"""`Buffer`: checks each call and hands it to its compiled program."""
+"""`Buffer`: its configuration, and from that its parts, its layout and each call's view."""
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import Array
+import jax
 
 from jaxreplay import _arguments
-from jaxreplay._config import Config
-from jaxreplay._core import inputs, reading, stats, writing
-from jaxreplay._core.plan import Plan
-from jaxreplay._core.state import Layout, State, empty, require_room
-from jaxreplay._core.stats import EpisodeStats, Stats
-from jaxreplay._drawing.prioritised import Priority
+from jaxreplay._config import Config, is_hashable
+from jaxreplay._core import inputs
+from jaxreplay._core.program import Parts, Place, Program
+from jaxreplay._core.state import State, empty, require_room
+from jaxreplay._methods import Methods
 from jaxreplay._options.frames import Frames
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._options.normalize import Normalize
-from jaxreplay._sample import Sample
-from jaxreplay._step import PyTree, StepId
+from jaxreplay._options.return_to_go import ReturnToGo
+from jaxreplay._parts.sampler import Sampler
+from jaxreplay._parts.view import View
+from jaxreplay._samplers.priority import Priority
+from jaxreplay._samplers.uniform import Uniform
+from jaxreplay._step import PyTree
+from jaxreplay._store.layout import Layout
 from jaxreplay._store.ring import Ring
+from jaxreplay._store.rule import WHOLE_EPISODES, Rule
 from jaxreplay._store.schema import Schema
+from jaxreplay._store.store import Store
 from jaxreplay._views.steps import Steps
-from jaxreplay._views.view import View
 from jaxreplay._xla import vary_like
 
+# Slots are int32, with room for a dropped write and a frame more; timesteps must outgrow a ring.
+MAX_SLOTS, MAX_PER_ENV = 2**31 - 2**24, 2**29
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Buffer(Config):
+_ONE_DEVICE, _UNIFORM = Place(devices=1), Uniform()
+
+
+class Buffer(Config, Methods):
     """A replay buffer. It holds only configuration; the data lives in a `State`.
 
     Every method but `stats` is pure, and works eagerly and under `jit`, `vmap`, `scan`, `cond`
@@ -38,13 +46,14 @@ class Buffer(Config):
         capacity: Steps to hold. Each env keeps its newest `ceil(capacity / num_envs)`.
         num_envs: How many envs add side by side; `None` for one stream and no env axis.
         view: What is drawn: a view, or a tuple of them whose first is the default.
-        priority: Draws the default view by priority.
+        priority: Draws the default view by priority. It means the same as `sampler=priority`.
         frames: Stores each observation once, and stacks them.
-        normalize: Normalises sampled observations.
+        normalize: Normalizes sampled observations.
         return_to_go: A gamma, with which samples carry the discounted reward up to their
             episode's end. Views then draw from finished episodes only.
         on_episode_end: Hooks that run in order when an episode finishes, before `return_to_go`.
             Views then draw from finished episodes only.
+        sampler: How likely each anchor of the default view is. Other views stay uniform.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -60,12 +69,15 @@ class Buffer(Config):
     capacity: int
     num_envs: int | None = None
     _: dataclasses.KW_ONLY
-    view: View | tuple[View, ...] = Steps()  # noqa: RUF009 (it is frozen)
+    view: View | tuple[View, ...] = Steps()
     priority: Priority | None = None
     frames: Frames | None = None
     normalize: Normalize | None = None
     return_to_go: float | None = None
     on_episode_end: tuple[EpisodeHook, ...] = ()
+    sampler: Sampler | None = None
+
+    _is_pytree = False
 
     def __post_init__(self) -> None:
         self._set(capacity=_arguments.integer("capacity", self.capacity))
@@ -77,6 +89,12 @@ class Buffer(Config):
         _arguments.instance("priority", self.priority, Priority)
         _arguments.instance("frames", self.frames, Frames)
         _arguments.instance("normalize", self.normalize, Normalize)
+        _arguments.instance("sampler", self.sampler, Sampler, "Queue()")
+        if self.priority and self.sampler:
+            raise ValueError(
+                "Give priority or sampler, not both: priority=p means sampler=p. To draw by "
+                "priority after a queue, use sampler=Queue(then=Priority())."
+            )
         views = _arguments.several("view", self.view, View, "Transitions()")
         if not views:
             raise ValueError("view is empty. Give at least one, such as Steps().")
@@ -84,62 +102,18 @@ class Buffer(Config):
             "on_episode_end", self.on_episode_end, EpisodeHook, "EpisodeHook(fn, max_length)"
         )
         self._set(view=views if len(views) > 1 else views[0], on_episode_end=hooks)
-        self._plan.check()
-        if doubt := self._plan.doubt():
+
+        ring = self._ring
+        if ring.capacity > MAX_PER_ENV or ring.slots + ring.num_envs > MAX_SLOTS:
+            raise ValueError(
+                f"capacity and num_envs give {ring.slots:,} steps, {ring.capacity:,} for each env. "
+                f"32-bit indices address {MAX_SLOTS - ring.num_envs:,}, and {MAX_PER_ENV:,} for "
+                "each env. Lower capacity, or use several buffers."
+            )
+        for position, view in enumerate(views):
+            self._check(view, _UNIFORM if position else self._parts.samplers[0])
+        if doubt := self._doubt():
             warnings.warn(doubt, stacklevel=3)
-
-    @functools.cached_property
-    def _plan(self) -> Plan:
-        num_envs = self.num_envs or 1
-        return Plan(
-            ring=Ring(-(-self.capacity // num_envs), num_envs),
-            env_axis=self.num_envs is not None,
-            views=self.view if isinstance(self.view, tuple) else (self.view,),
-            prioritised=self.priority is not None,
-            frames=self.frames,
-            normalize=self.normalize,
-            has_returns=self.return_to_go is not None,
-            has_hooks=bool(self.on_episode_end),
-        )
-
-    @property
-    def _envs(self) -> tuple[int, ...]:
-        return () if self.num_envs is None else (self.num_envs,)
-
-    @property
-    def _decay(self) -> Any:
-        return None if self.return_to_go is None else 1 - self.return_to_go
-
-    def _update(
-        self, program: Callable[..., State], state: State, *args: Any, **static: Any
-    ) -> State:
-        """Every change passes here, where `StatefulBuffer` takes the call over."""
-        return program(state, *inputs.owned(args), **static)
-
-    def _layout_for(self, example: PyTree) -> Layout:
-        if isinstance(example, State):
-            raise TypeError("example is a State. Pass state.example for an empty one like it.")
-        layout = self._plan.layout(Schema.of(example))
-        for hook in self.on_episode_end:
-            hook._check(layout.store.schema)
-        return layout
-
-    def _layout(self, state: State) -> Layout:
-        return inputs.layout_of(self._plan, state)
-
-    def _resolve(self, state: State, view: View | None) -> tuple[View, reading.Source]:
-        return self._plan.resolve(self._layout(state), view)
-
-    def _option(self, name: str, user: str) -> Any:
-        if getattr(self, name) is None:
-            raise ValueError(f"{user} needs Buffer(..., {name}={name.capitalize()}()).")
-        return getattr(self, name)
-
-    def _beta(self, beta: Any) -> Any:
-        if beta is None:
-            return self.priority and self.priority.beta
-        self._option("priority", "beta")
-        return _arguments.traceable_number("beta", beta)
 
     def init(self, example: PyTree) -> State:
         """Returns an empty state.
@@ -153,319 +127,161 @@ class Buffer(Config):
             >>> int(buffer.size(buffer.init({"x": 0.0})))
             0
         """
-        layout = self._layout_for(example)
-        require_room(layout)
-        return vary_like(empty(layout), example)
+        layout = self._layout_for(schema_of(example))
+        require_room(layout, self._parts)
+        return vary_like(empty(layout, self._parts), example)
 
-    def add(self, state: State, step: PyTree, mask: Any = None) -> State:
-        """Adds one step for each env. It writes in place under a `jit` that donates `state`.
+    @property
+    def _local(self) -> "Buffer":
+        return self
 
-        Args:
-            state: The state to add to.
-            step: Like the example, with leaves `[E, ...]`.
-            mask: `[E]`. An env whose entry is false is left exactly as it was.
+    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
+        return program.fn(_ONE_DEVICE, self._parts, state, *inputs.owned(args), **static)
 
-        Examples:
-            >>> buffer = Buffer(8, num_envs=2)
-            >>> int(buffer.size(buffer.add(buffer.init(0), [10, 20], mask=[True, False])))
-            1
-        """
-        step, mask = inputs.steps(self._layout(state), "step", step, mask, self._envs)
-        return self._update(writing.add, state, step, mask, self._decay, hooks=self.on_episode_end)
+    @property
+    def _ring(self) -> Ring:
+        return Ring(-(-self.capacity // (self.num_envs or 1)), self.num_envs or 1)
 
-    def extend(self, state: State, steps: PyTree, mask: Any = None) -> State:
-        """Adds `T` steps for each env in bulk, with the same outcome as `T` adds.
+    @property
+    def _views(self) -> tuple[View, ...]:
+        return self.view if isinstance(self.view, tuple) else (self.view,)
 
-        Args:
-            state: The state to add to.
-            steps: Leaves `[T, E, ...]`, as `scan` returns them. `T` may exceed the capacity.
-            mask: `[T, E]`. Steps whose entry is false are skipped.
+    @functools.cached_property
+    def _parts(self) -> Parts:
+        """Options run in this order, when steps are written and when they are read."""
+        gamma, sampler = self.return_to_go, self.sampler or self.priority or _UNIFORM
+        returns = None if gamma is None else ReturnToGo(gamma, 1 - gamma)
+        options = self.frames, self.normalize, *self.on_episode_end, returns
+        then = getattr(sampler, "then", None) if sampler._defines("take") else None
+        return Parts(tuple(filter(None, options)), (sampler, then) if then else (sampler,))
 
-        Examples:
-            >>> buffer = Buffer(3)
-            >>> buffer.contents(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).data.tolist()
-            [2, 3, 4]
-        """
-        layout = self._layout(state)
-        leading = (inputs.length_of(layout, steps), *self._envs)
-        steps, mask = inputs.steps(layout, "steps", steps, mask, leading)
-        return self._update(
-            writing.extend, state, steps, mask, self._decay, hooks=self.on_episode_end
+    @functools.cached_property
+    def _served(self) -> dict[type[State], int]:
+        """The types of state that have been found to fit, and the length of their counters."""
+        return {}
+
+    def _layout_for(self, given: Schema) -> Layout:
+        return (_layout if is_hashable(self) else _layout.__wrapped__)(self, given)
+
+    def _check(self, view: View, sampler: Sampler) -> None:
+        """Refuses a view that cannot work here, whatever the example."""
+        if not isinstance(rule := view.rule(), Rule):
+            raise TypeError(f"{view!r}.rule must return a Rule, got {rule!r}.")
+        view._check_buffer(self)
+        if self.frames and self.frames.pad is None and (rule.first_only or not rule.within_episode):
+            raise ValueError(
+                f"{view!r} holds the first steps of episodes, which Frames(pad=None) leaves out. "
+                'Use pad="repeat" or pad="zero".'
+            )
+        if view._joins_anchors and sampler != _UNIFORM:
+            raise ValueError(
+                f"{type(view).__name__} takes no priorities, and no sampler but Uniform(); got "
+                f"{sampler!r}. Drop it, or declare another view first."
+            )
+        if sampler._defines("take") and rule.lookahead is None:
+            raise ValueError(
+                f"{sampler!r} must know when a row of {view!r} can no longer grow. Give its Rule a "
+                "lookahead: how many later steps a row reads."
+            )
+
+    def _doubt(self) -> str | None:
+        """Why some view will have few anchors or none, if the configuration alone shows it."""
+        capacity, history = self._ring.capacity, self.frames._history if self.frames else 0
+        why = f"each env holds only {capacity} steps. Raise capacity, which is shared by all envs."
+        if history >= capacity:
+            return f"{self.frames!r} stacks {history + 1} steps, but {why}"
+        for view in self._views:
+            if view._steps_held_whole(history) > capacity:
+                return f"{view!r} draws what is held whole, but {why}"
+        return None
+
+    def _resolve(self, layout: Layout, view: Any, sampler: Any) -> tuple[View, Sampler]:
+        """The view and sampler that a call's `view=` and `sampler=` stand for."""
+        view, is_default = (self._views[0], True) if view is None else self._find(layout, view)
+        if sampler is None:
+            return view, self._parts.samplers[-1] if is_default else _UNIFORM
+        _arguments.instance("sampler", sampler, Sampler, "Uniform()")
+        if sampler._defines("init"):
+            raise ValueError(
+                f"{sampler!r} keeps a state, so it cannot be given to one call. Declare it before "
+                f"init: Buffer(..., sampler={sampler!r})."
+            )
+        self._check(view, sampler)
+        return view, sampler
+
+    def _find(self, layout: Layout, view: Any) -> tuple[View, bool]:
+        """The view to use, and whether it is the default one or stands for it."""
+        if not isinstance(view, View):
+            raise TypeError(f"view must be one view, such as Steps(), or None; got {view!r}.")
+        views, form = self._views, jax.tree.structure(view)
+        alike = [i for i, own in enumerate(views) if {form} == {jax.tree.structure(own)}]
+        if same := [i for i in alike if _same_values(views[i], view)]:
+            return view, same[0] == 0
+        if alike and view._was_passed_in:  # It has become the argument of a jitted function.
+            if alike[0] == 0 and alike[1:] and self._parts.samplers[0] != _UNIFORM:
+                raise ValueError(
+                    f"view is traced, so it may be {views[0]!r}, which has the priorities or "
+                    f"sampler, or {views[alike[1]]!r}. Close over it, or list it in jax.jit's "
+                    "static_argnames."
+                )
+            return view, alike[0] == 0
+        for position, own in enumerate(views):
+            if variant := view._as_variant_of(own):
+                return variant, position == 0
+        self._check(view, _UNIFORM)
+        view.check(layout.schema.example)
+        if layout.settle(view.rule()) not in layout.rules:
+            raise ValueError(
+                f"This state cannot serve {view!r}. Declare it before init: "
+                f"Buffer(..., view={(*views, view)!r})."
+            )
+        return view, False
+
+
+def schema_of(example: PyTree) -> Schema:
+    if isinstance(example, State):
+        raise TypeError("example is a State. Pass state.example for an empty one like it.")
+    return Schema.of(example)
+
+
+def _same_values(a: View, b: View) -> bool:
+    """Equality that never has to look at a traced value."""
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    return all(x is y or ({type(x), type(y)} <= {int, float} and x == y) for x, y in pairs)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(buffer: Buffer, given: Schema) -> Layout:
+    layout, parts = Layout(given, given, buffer._ring, buffer.num_envs is not None), buffer._parts
+    for option in parts.options:
+        layout = option._arrange(layout)
+
+    for view in buffer._views:
+        view.check(layout.schema.example)
+    asked = [view.rule() for view in (*buffer._views, Steps())]
+    rules = [layout.settle(rule) for rule in asked]
+    rules += [WHOLE_EPISODES for rule in asked if rule.lookahead == "episode"]
+    runs = layout.history or any(rule.before or rule.after or rule.lookahead != 0 for rule in asked)
+    ring = dataclasses.replace(layout.ring, env_major=bool(runs))
+    layout = layout.replace(rules=tuple(dict.fromkeys(rules)), ring=ring)
+    if parts.samplers[0]._defines("take") and (ahead := asked[0].lookahead):
+        derives = rules[0].needs_next_obs  # Then the last step of a row needs the one after it.
+        layout = layout.replace(
+            lookahead=MAX_PER_ENV if ahead == "episode" else min(ahead + derives, MAX_PER_ENV)
         )
 
-    def sample(
-        self,
-        state: State,
-        key: Array,
-        batch_size: int,
-        *,
-        view: View | None = None,
-        beta: Any = None,
-    ) -> Sample:
-        """Draws `batch_size` independent rows. With no anchor to draw, all are masked.
+    for sampler in parts.samplers:
+        layout = sampler._arrange(layout)
 
-        Args:
-            state: The state to draw from.
-            key: A typed or legacy PRNG key.
-            batch_size: `B`, a Python int.
-            view: A declared view, `Steps()`, or a `Transitions` with another `n_step` or `gamma`,
-                which keeps the priorities and hindsight of the first declared one.
-            beta: Replaces `Priority.beta` for this call. It may be traced.
+    def start() -> list[PyTree]:
+        store = Store.zeros(layout)
+        return [part._start(store) for part in parts.all]
 
-        Examples:
-            >>> import jax
-            >>> buffer = Buffer(8)
-            >>> buffer.sample(buffer.add(buffer.init(0), 7), jax.random.key(0), 2).data.tolist()
-            [7, 7]
-        """
-        view, source = self._resolve(state, view)
-        return reading.sample(
-            state, *inputs.key_and_size(key, batch_size), view, source, self._beta(beta)
-        )
-
-    def num_anchors(self, state: State, *, view: View | None = None) -> Array:
-        """Returns how many anchors the view has, as an int32 scalar.
-
-        Examples:
-            >>> from jaxreplay import Windows
-            >>> buffer = Buffer(8, view=Windows(3))
-            >>> int(buffer.num_anchors(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
-            3
-        """
-        return reading.num_anchors(state, self._resolve(state, view)[1].rule)
-
-    def can_sample(self, state: State, *, view: View | None = None) -> Array:
-        """Returns whether the view has an anchor, as a boolean scalar.
-
-        Examples:
-            >>> bool(Buffer(8).can_sample(Buffer(8).init(0)))
-            False
-        """
-        return self.num_anchors(state, view=view).astype(bool)
-
-    def size(self, state: State) -> Array:
-        """Returns the steps held over all envs, as an int32 scalar.
-
-        Examples:
-            >>> buffer = Buffer(3)
-            >>> int(buffer.size(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
-            3
-        """
-        self._layout(state)
-        return reading.size(state)
-
-    def end_episodes(self, state: State, mask: Any = None) -> State:
-        """Cuts the open episodes of the envs in the `[E]` mask, by default all.
-
-        Their last steps then read as truncated. Call it after a forced reset or a resume.
-
-        Examples:
-            >>> from jaxreplay import Step
-            >>> buffer = Buffer(1)
-            >>> state = buffer.end_episodes(buffer.add(buffer.init(Step(0)), Step(7)))
-            >>> buffer.contents(state).data.truncated.tolist()
-            [True]
-        """
-        self._layout(state)
-        mask = inputs.optional_mask(mask, self._envs)
-        return self._update(
-            writing.end_episodes, state, mask, self._decay, hooks=self.on_episode_end
-        )
-
-    def clear(self, state: State, *, keep_stats: bool = False) -> State:
-        """Empties the store, so that old ids are stale. It ends no episode.
-
-        Args:
-            state: The state to empty.
-            keep_stats: Keeps `episode_stats` and `obs_stats`, which otherwise start again.
-
-        Examples:
-            >>> buffer = Buffer(8)
-            >>> int(buffer.size(buffer.clear(buffer.add(buffer.init(0), 7))))
-            0
-        """
-        self._layout(state)
-        return self._update(
-            writing.clear, state, keep_stats=_arguments.boolean("keep_stats", keep_stats)
-        )
-
-    def contents(self, state: State, *, fields: Sequence[str] | None = None) -> Sample:
-        """Returns everything held: leaves `[T, E, ...]`, oldest first, masked beyond each size.
-
-        Observations are as stored: not stacked and not normalised. `probability` is each step's
-        chance as an anchor of the default view, and `return_to_go` is NaN in open episodes.
-
-        Args:
-            state: The state to read.
-            fields: Names of `Step` fields, or of a plain item's keys or attributes. Only these
-                are read, and the others are `None`.
-
-        Examples:
-            >>> buffer = Buffer(3)
-            >>> held = buffer.contents(buffer.extend(buffer.init(0), [10, 11]))
-            >>> held.data.tolist(), held.mask.tolist()
-            ([10, 11, 0], [True, True, False])
-        """
-        source = self._resolve(state, None)[1]
-        return reading.contents(state, source, inputs.fields(state.layout, fields))
-
-    def read(
-        self, state: State, id: StepId, *, view: View | None = None, key: Array | None = None
-    ) -> Sample:
-        """Returns the rows of given anchors. Stale ids, and those that are no anchor, are masked.
-
-        Args:
-            state: The state to read.
-            id: Ids of any shape, which takes the place of `[B]`.
-            view: As for `sample`.
-            key: Needed if the view randomises, as hindsight does.
-
-        Examples:
-            >>> buffer = Buffer(2)
-            >>> state = buffer.extend(buffer.init(0), [10, 11, 12])
-            >>> buffer.read(state, StepId(env=[0, 0], step=[0, 2])).mask.tolist()
-            [False, True]
-        """
-        view, source = self._resolve(state, view)
-        words = inputs.read_key(view, key)
-        return reading.read(state, inputs.ids("id", id), words, view, source, self._beta(None))
-
-    def epoch(
-        self, state: State, key: Array, batch_size: int, *, view: View | None = None
-    ) -> StepId:
-        """Returns ids `[ceil(slots / B), B]` for `read`: each anchor once, then invalid filler.
-
-        Examples:
-            >>> import jax
-            >>> buffer = Buffer(4)
-            >>> state = buffer.extend(buffer.init(0), [10, 11, 12])
-            >>> batches = buffer.read(state, buffer.epoch(state, jax.random.key(0), 2))
-            >>> sorted(batches.data[batches.mask].tolist())
-            [10, 11, 12]
-        """
-        view, source = self._resolve(state, view)
-        view._check_readable("epoch")
-        return reading.epoch(state, *inputs.key_and_size(key, batch_size), source.rule)
-
-    def shift(self, state: State, id: StepId, offset: Any) -> StepId:
-        """Moves ids by `offset` steps, stopping at the first and last stored step of the episode.
-
-        `offset` broadcasts against `id`. Stale ids come back invalid.
-
-        Examples:
-            >>> buffer = Buffer(8)
-            >>> state = buffer.extend(buffer.init(0), [10, 11, 12])
-            >>> buffer.shift(state, StepId(env=[0, 0], step=[0, 2]), 1).step.tolist()
-            [1, 2]
-        """
-        self._layout(state)
-        return reading.shift(state, *inputs.shifts(id, offset))
-
-    def write(
-        self,
-        state: State,
-        id: StepId,
-        *,
-        extras: PyTree = None,
-        reward: Any = None,
-        action: PyTree = None,
-    ) -> State:
-        """Overwrites fields of stored steps. Stale ids are ignored; of duplicates the last wins.
-
-        Args:
-            state: The state to change.
-            id: Ids of any shape, which the leaves of the values have in front.
-            extras: All of `extras`, or of a plain item, or a sub-tree of it.
-            reward: New rewards. Refused with `return_to_go`.
-            action: New actions.
-
-        Examples:
-            >>> buffer = Buffer(2)
-            >>> state = buffer.extend(buffer.init({"x": 0, "y": 0}), {"x": [1, 2], "y": [3, 4]})
-            >>> state = buffer.write(state, StepId(env=[0], step=[1]), extras={"y": [9]})
-            >>> buffer.contents(state).data["y"].tolist()
-            [3, 9]
-        """
-        id, given = inputs.ids("id", id), {"extras": extras, "reward": reward, "action": action}
-        return self._update(writing.write, state, id, inputs.writes(self._layout(state), id, given))
-
-    def update_priorities(self, state: State, anchor: StepId, values: Any) -> State:
-        """Sets the priorities of anchors to `(|values| + eps) ** alpha`.
-
-        Updates that are stale, not finite or not for an anchor are ignored. Of duplicates the
-        largest wins.
-
-        Args:
-            state: The state to change.
-            anchor: `[B]` ids, usually `Sample.anchor`.
-            values: `[B]`, usually TD errors.
-
-        Examples:
-            >>> buffer = Buffer(2, priority=Priority(alpha=1.0, eps=0.0))
-            >>> state = buffer.extend(buffer.init(0), [10, 11])
-            >>> state = buffer.update_priorities(state, StepId(env=[0], step=[1]), [-3.0])
-            >>> buffer.contents(state).probability.tolist()
-            [0.25, 0.75]
-        """
-        self._layout(state)
-        priority, anchor = (
-            self._option("priority", "update_priorities"),
-            inputs.ids("anchor", anchor),
-        )
-        values = inputs.priority_values(values, anchor)
-        return self._update(
-            writing.update_priorities, state, anchor, values, priority.alpha, priority.eps
-        )
-
-    def episode_stats(self, state: State) -> EpisodeStats:
-        """Returns the `[E]` returns and lengths of each env's open and last finished episode.
-
-        Examples:
-            >>> buffer = Buffer(2)
-            >>> state = buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])
-            >>> int(buffer.episode_stats(state).running_length)
-            5
-        """
-        self._layout(state)
-        return stats.episode_stats(state)
-
-    def obs_stats(self, state: State) -> tuple[PyTree, PyTree]:
-        """Returns the mean and clipped standard deviation, each like one stored `obs`.
-
-        They are 0 and 1 before any data, and for leaves that are not floats.
-
-        Examples:
-            >>> from jaxreplay import Step
-            >>> buffer = Buffer(8, normalize=Normalize())
-            >>> state = buffer.extend(buffer.init(Step(0.0)), Step([1.0, 3.0, 5.0]))
-            >>> [float(x) for x in buffer.obs_stats(state)]
-            [3.0, 2.0]
-        """
-        self._layout(state)
-        return reading.obs_stats(state, self._option("normalize", "obs_stats"))
-
-    def normalize_obs(self, state: State, obs: PyTree) -> PyTree:
-        """Normalises `obs`, with any batch axes, as samples are. Use it when the policy acts.
-
-        Examples:
-            >>> from jaxreplay import Step
-            >>> buffer = Buffer(8, normalize=Normalize())
-            >>> state = buffer.extend(buffer.init(Step(0.0)), Step([1.0, 3.0, 5.0]))
-            >>> float(buffer.normalize_obs(state, 7.0))
-            2.0
-        """
-        self._layout(state)
-        return reading.normalize_obs(
-            state, inputs.owned(obs), self._option("normalize", "normalize_obs")
-        )
-
-    def stats(self, state: State) -> Stats:
-        """Returns a summary in Python values. It reads every reward, and cannot be jitted.
-
-        Examples:
-            >>> buffer = Buffer(2)
-            >>> buffer.stats(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).added
-            5
-        """
-        self._layout(state)
-        return stats.summarise(stats.tally(state), state.nbytes)
+    states = jax.eval_shape(start)
+    described = [
+        f"{part._form if isinstance(part, Sampler) else type(part).__name__}: "
+        f"{[(jax.tree_util.keystr(path), x.shape, x.dtype.name) for path, x in leaves]}"
+        for part, own in zip(parts.all, states, strict=True)
+        if (leaves := jax.tree.leaves_with_path(own))
+    ]
+    return layout.replace(part_states=tuple(described))

@@ -1,20 +1,111 @@
-"""The base of every configuration object: buffers, views and options."""
+"""The base of every configuration object: buffers, views, samplers and options."""
 
 import dataclasses
-from typing import Any
+import functools
+import pkgutil
+import re
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import jax
+import numpy as np
 
 
+class _Public:
+    """Stands for one of the package's classes, and pickles as its public name."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self._cls(**arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"jaxreplay:{self._cls.__name__}",)
+
+
+@dataclass_transform(frozen_default=True)
 class Config:
-    """Gives a frozen dataclass a repr that reads like the call that made it."""
+    """Makes each subclass a frozen dataclass, and a pytree whose leaves are its traced fields."""
+
+    traced: ClassVar[tuple[str, ...]] = ()
+    """Fields that programs take as arguments, so that a new value compiles nothing. A field that
+    holds an array always is."""
+
+    _is_pytree: ClassVar[bool] = True
+    _was_passed_in = False  # Whether a transformation has put tracers in place of its values.
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, repr=False)(cls)
+        del cls.__setattr__, cls.__delattr__  # With them, a second `@dataclass` would raise.
+        if cls._is_pytree:
+            # Unlike `register_dataclass`, this keeps classes with equal fields apart in jit.
+            jax.tree_util.register_pytree_with_keys(
+                cls, cls._flatten_with_keys, cls._unflatten, lambda self: self._flat
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._names:
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        object.__setattr__(self, name, value)
 
     def _set(self, **checked: Any) -> None:
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        vars(self).update(checked)
+
+    @property
+    def _names(self) -> list[str]:
+        return [field.name for field in dataclasses.fields(self) if field.init]  # type: ignore[arg-type]
+
+    def _is_traced(self, name: str) -> bool:
+        leaves = jax.tree.leaves(getattr(self, name))
+        return name in self.traced or any(isinstance(x, jax.Array | np.ndarray) for x in leaves)
+
+    @functools.cached_property
+    def _flat(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        traced = tuple(filter(self._is_traced, self._names))
+        static = tuple((name, getattr(self, name)) for name in self._names if name not in traced)
+        for name, value in static:
+            if not is_hashable(value):
+                raise TypeError(f"{name} of {self!r} must be hashable. Use a tuple or an array.")
+        return tuple(getattr(self, name) for name in traced), (traced, static)
+
+    def _flatten_with_keys(self) -> tuple[Iterable[Any], tuple[Any, ...]]:
+        values, form = self._flat
+        return list(zip(map(jax.tree_util.GetAttrKey, form[0]), values, strict=True)), form
+
+    @classmethod
+    def _unflatten(cls, form: tuple[Any, ...], values: Any) -> Self:
+        self = object.__new__(cls)
+        self._set(**dict(form[1]), **dict(zip(form[0], values, strict=True)))
+        passed_in = any(isinstance(x, jax.core.Tracer) for x in values)
+        self._set(_flat=(tuple(values), form), _was_passed_in=passed_in)
+        return self
+
+    def _shown(self, names: Iterable[str]) -> str:
+        shown, defaults = [], {f.name: f.default for f in dataclasses.fields(self)}  # type: ignore[arg-type]
+        for name in names:
+            value = getattr(self, name)
+            if type(value) is not type(defaults[name]) or value != defaults[name]:
+                shown.append(f"{name}={getattr(value, '__qualname__', None) or repr(value)}")
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def __repr__(self) -> str:
-        shown = []
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            value = getattr(self, field.name)
-            if type(value) is not type(field.default) or value != field.default:
-                shown.append(f"{field.name}={getattr(value, '__qualname__', None) or repr(value)}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return self._shown(self._names)
+
+    @property
+    def _form(self) -> str:
+        """The repr without traced values or addresses, which another process would give too."""
+        return re.sub(r" at 0x\w+", "", self._shown(dict(self._flat[1][1])))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls: Any = type(self)
+        make = _Public(cls) if cls.__module__.startswith("jaxreplay._") else cls
+        return functools.partial(make, **{name: getattr(self, name) for name in self._names}), ()
+
+
+def is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

@@ -46,7 +46,7 @@ def after(state: State, *earlier: Any) -> State:
             f"state must be a buffer's state, got {type(state).__name__}. It comes first."
         )
     arrays = [x for x in jax.tree.leaves(earlier) if isinstance(x, jax.core.Tracer)]
-    return state.replace(counters=_xla.after(state.parts.counters, arrays)) if arrays else state
+    return state.replace(counters=_xla.after(state.counters, arrays)) if arrays else state
 
 
 class _Jitted:

@@ -1,6 +1,7 @@
 """What comes out of a buffer."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,51 @@ import numpy as np
 from jaxreplay import _arguments
 from jaxreplay._step import PyTree, StepId, valid_where
 
+Data = TypeVar("Data")
 
-class Sample(NamedTuple):
+
+class Rows(NamedTuple):
+    """What a `Reader` gives and a view returns: the fields of a `Sample` that come from steps.
+
+    `data` may hold more `Rows`, of other shapes, such as a `[B, L]` history beside a `[B]` step.
+    Each is masked by its own `mask` and by the outer one.
+
+    Attributes:
+        data: A pytree whose leaves have the shape of `timestep` in front.
+        mask: Like `timestep`, false on padding; or `True` if there is none.
+        id: Like `timestep`.
+        timestep: `[B]` or `[B, L]`. Each step's position in its episode.
+        return_to_go: If the buffer has it.
+
+    Examples:
+        >>> rows = Rows(data=jnp.ones(2), mask=True, id=None, timestep=jnp.zeros(2, jnp.int32))
+        >>> rows.replace(data={"goal": rows.data}).data["goal"].shape
+        (2,)
+    """
+
+    data: PyTree
+    mask: Any
+    id: StepId
+    timestep: jax.Array
+    return_to_go: jax.Array | None = None
+
+    def replace(self, **fields: Any) -> "Rows":
+        """Returns a copy with the given fields changed."""
+        return self._replace(**fields)
+
+
+def is_rows(node: Any) -> bool:
+    return isinstance(node, Rows)
+
+
+def map_ids(fn: Callable[[StepId], StepId], rows: Any) -> Any:
+    """Changes every id of a `Sample` or of `Rows`, but none that is stored data."""
+    data = jax.tree.map(lambda x: map_ids(fn, x) if is_rows(x) else x, rows.data, is_leaf=is_rows)
+    rows = rows._replace(data=data, id=fn(rows.id))
+    return rows if is_rows(rows) else rows._replace(anchor=fn(rows.anchor))
+
+
+class Sample(NamedTuple, Generic[Data]):
     """A batch of `B` rows, each one step, one transition, or a sequence of `L` steps.
 
     Attributes:
@@ -33,7 +77,7 @@ class Sample(NamedTuple):
         (4, 1)
     """
 
-    data: PyTree
+    data: Data
     mask: jax.Array
     id: StepId
     timestep: jax.Array
@@ -52,7 +96,7 @@ class Sample(NamedTuple):
         """`[]`. The share of the batch that is not padding."""
         return self.mask.mean()
 
-    def time_major(self) -> "Sample":
+    def time_major(self) -> "Sample[Data]":
         """Swaps the batch and time axes, to `[L, B, ...]`. Fields of shape `[B]` stay."""
         if self.mask.ndim < 2:
             raise ValueError(
@@ -75,13 +119,15 @@ def _describe(leaf: Any) -> str:
     return f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else repr(leaf)
 
 
-def mix(*samples: Sample, keep_ids: int | None = 0) -> tuple[Sample, jax.Array]:
+def mix(
+    *samples: Sample[Data], keep_ids: int | Literal["all"] | None = 0
+) -> tuple[Sample[Data], jax.Array]:
     """Interleaves samples evenly, so that any slice of the result has their proportions.
 
     Args:
         *samples: Samples of one structure, with `B0`, `B1`, ... rows.
         keep_ids: The position of the one sample whose ids stay valid, or `None` for none. The
-            other rows then cannot update the wrong buffer.
+            other rows then cannot update the wrong buffer. `"all"` is for samples of one state.
 
     Returns:
         The sample of `B0 + B1 + ...` rows, and for each row the position of its source.
@@ -96,21 +142,25 @@ def mix(*samples: Sample, keep_ids: int | None = 0) -> tuple[Sample, jax.Array]:
     """
     if not samples or not all(isinstance(sample, Sample) for sample in samples):
         raise TypeError("mix takes one or more samples as separate arguments: mix(a, b).")
-    if keep_ids is not None and _arguments.integer("keep_ids", keep_ids, 0) >= len(samples):
-        raise ValueError(f"keep_ids must be below {len(samples)}, or None; got {keep_ids}.")
+    if isinstance(keep_ids, str):
+        _arguments.choice("keep_ids", keep_ids, (*range(len(samples)), "all", None))
+    elif keep_ids is not None and _arguments.integer("keep_ids", keep_ids, 0) >= len(samples):
+        raise ValueError(f'keep_ids must be below {len(samples)}, "all" or None; got {keep_ids}.')
     for position, sample in enumerate(samples):
         _check_alike(samples[0], sample, position)
 
     sizes = [len(sample.mask) for sample in samples]
     order = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in sizes]), kind="stable")
     source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[order]
-    parts = [part if i == keep_ids else _without_ids(part) for i, part in enumerate(samples)]
+    parts = [
+        part if keep_ids in (i, "all") else map_ids(_invalid, part)
+        for i, part in enumerate(samples)
+    ]
     return jax.tree.map(lambda *xs: jnp.concatenate(xs)[order], *parts), jnp.asarray(source)
 
 
-def _without_ids(sample: Sample) -> Sample:
-    id, anchor = (valid_where(jnp.zeros(x.env.shape, bool), x) for x in (sample.id, sample.anchor))
-    return sample._replace(id=id, anchor=anchor)
+def _invalid(id: StepId) -> StepId:
+    return valid_where(jnp.zeros(id.env.shape, bool), id)
 
 
 def _check_alike(first: Sample, other: Sample, position: int) -> None:

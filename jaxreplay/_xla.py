@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,6 +23,37 @@ _BLOCK = 4096  # slots
 
 def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+# Values
+
+
+def threefry(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    """Threefry-2x32, the cipher of `jax.random`. On a CPU that runs as a loop of many kernels,
+    which makes an add and a sample take 1.1 to 1.4 times as long. Unrolled, it is one."""
+    keys = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
+    x, y = x + keys[0], y + keys[1]
+    for block in range(1, 6):
+        for shift in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            x = x + y
+            y = ((y << shift) | (y >> (32 - shift))) ^ x
+        x, y = x + keys[block % 3], y + (keys[(block + 1) % 3] + block)
+    return x, y
+
+
+def as_bits(tree: Any) -> Any:
+    """Narrow floats as integers. XLA moves them by way of float32, which rewrites their NaNs."""
+
+    def bits(x: Array) -> Array:
+        narrow = not is_key(x) and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+        return x.view(f"uint{8 * x.dtype.itemsize}") if narrow else x
+
+    return jax.tree.map(bits, tree)
+
+
+def from_bits(tree: Any, like: Any) -> Any:
+    """Undoes `as_bits(like)`."""
+    return jax.tree.map(lambda x, y: x if x.dtype == y.dtype else x.view(y.dtype), tree, like)
 
 
 # Ordering
@@ -61,6 +93,28 @@ def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
     return x ^ zero.reshape(zero.shape + (1,) * (x.ndim - axes))
 
 
+class Reads:
+    """The reads of a store that one call makes, so that its results can hang on them all."""
+
+    def __init__(self) -> None:
+        self._trace, self._results = _trace_state(), list[Array]()
+
+    def note(self, result: Array) -> None:
+        if _trace_state() == self._trace:  # What a view reads inside a loop must stay there.
+            self._results.append(result)
+
+    def before(self, x: Array) -> Array:
+        """`[B]` `x`, such that a write that depends on it follows every read."""
+        batched = [r for r in self._results if r.shape[:1] == x.shape]
+        others = [r for r in self._results if r.shape[:1] != x.shape]
+        return after(after(x, others) if others else x, batched, axes=1)
+
+
+def _trace_state() -> Any:
+    core: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+    return core.get_opaque_trace_state()
+
+
 def for_each_row(x: Array, rows: Array) -> Array:
     """`x` once for each of `rows`. A GPU would work on a plain broadcast first, in a kernel."""
     x = lax.broadcast(x, (len(rows),))
@@ -85,6 +139,31 @@ def ordering_options() -> dict[str, bool]:
 
 
 # Loops
+
+
+def prefixes(join: Callable[[T, T], T], terms: T, in_parallel: Callable[[T], T]) -> T:
+    """The running `join` along axis 0, from zeros. On a CPU a loop is one kernel, not many."""
+
+    def in_turn(terms: T) -> T:
+        nothing = jax.tree.map(lambda x: jnp.zeros_like(x[0]), terms)
+        return lax.scan(lambda total, term: (join(total, term),) * 2, nothing, terms)[1]
+
+    return lax.platform_dependent(terms, cpu=in_turn, default=in_parallel)
+
+
+def as_needed(in_rounds: Callable[[T], T], at_once: Callable[[T], T], start: T) -> T:
+    """Work that is mostly done early: `in_rounds` until it is, or all that it may need `at_once`.
+
+    A GPU would wait for the host after each round, and does all of it as fast.
+    """
+    return lax.platform_dependent(vary_like(start), cpu=in_rounds, default=at_once)
+
+
+def either(which: Array, if_true: Callable[[T], T], if_false: Callable[[T], T], carry: T) -> T:
+    """`lax.cond` as two loops of one turn or none. XLA copies an array that both arms write."""
+    turns = which.astype(jnp.int32)
+    carry = lax.fori_loop(turns, 1, lambda _, carry: if_false(carry), carry)
+    return lax.fori_loop(0, turns, lambda _, carry: if_true(carry), carry)
 
 
 def vary_like(tree: T, *others: Any) -> T:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import zero_unless
-from jaxreplay._arrays.returns import against, float_dtype
+from jaxreplay._arrays.returns import against, float_dtype, spread
 from jaxreplay._sample import Sample
 from jaxreplay._step import PyTree, Step, valid_where
 from jaxreplay._store.casting import cast_flag
@@ -242,7 +242,8 @@ class _Run(NamedTuple):
 
         decay = _decay("gamma", gamma, dtype)
         if steps.continuation is not None:
-            loss = 1 - _continuation(steps.continuation, reward).astype(dtype)
+            reward, continuation = _with_continuation(reward, jnp.asarray(steps.continuation))
+            loss = 1 - continuation.astype(dtype)
             decay += (1 - decay) * zero_unless(mask & ~terminated, loss)
         reward = zero_unless(mask, reward.astype(dtype))
         return cls(mask, terminated, last, reward, jnp.broadcast_to(decay, reward.shape))
@@ -276,14 +277,14 @@ def _decay(name: str, factor: Any, dtype: Any) -> Array:
     return jnp.asarray(1 - _arguments.traceable_number(name, factor, high=1.0), dtype)
 
 
-def _continuation(given: Any, reward: Array) -> Array:
-    factor = jnp.asarray(given)
-    if 1 <= factor.ndim <= reward.ndim and len(factor) == len(reward):
-        factor = against(factor, reward, 1)
-        if all(n in (1, m) for n, m in zip(factor.shape, reward.shape, strict=True)):
-            return factor
+def _with_continuation(reward: Array, factor: Array) -> tuple[Array, Array]:
+    pairs = zip(factor.shape[:0:-1], reward.shape[:0:-1], strict=False)
+    if factor.shape[:1] == reward.shape[:1] and all(
+        1 in pair or len(set(pair)) == 1 for pair in pairs
+    ):
+        return spread(reward, factor, 1), against(factor, reward, 1)
     raise ValueError(
-        f"steps.continuation has shape {jnp.asarray(given).shape}, but each step's must broadcast "
+        f"steps.continuation has shape {factor.shape}, but each step's must broadcast "
         f"against its reward, and steps.reward has shape {reward.shape}."
     )
 

@@ -10,9 +10,8 @@ def with_fields(state, value, *endings):
     def aged(path, x):
         return jnp.full_like(x, value) if jax.tree_util.keystr(path).endswith(endings) else x
 
-    return state.replace(
-        **jax.tree.map_with_path(aged, {"store": state.store, "moments": state.moments})
-    )
+    tree = {"store": state.store, "Normalize": state.entries.get("Normalize")}
+    return state.replace(**{k: v for k, v in jax.tree.map_with_path(aged, tree).items() if v})
 
 
 def with_counters(state, added):

@@ -10,7 +10,8 @@ from pathlib import Path
 import jaxreplay
 from jaxreplay import Buffer, ShardedBuffer, State, StatefulBuffer
 
-MODULES = (jaxreplay, jaxreplay.datasets, jaxreplay.envs, jaxreplay.plot, jaxreplay.sequences)
+SUBMODULES = ("custom", "datasets", "envs", "plot", "sequences")
+MODULES = (jaxreplay, *(getattr(jaxreplay, name) for name in SUBMODULES))
 
 
 def _signature(function):
@@ -23,8 +24,10 @@ def _members(cls):
     fields = (
         [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )
-    names = set(vars(cls)) - {*fields, *getattr(cls, "_fields", ())}
-    return {name: vars(cls)[name] for name in sorted(names) if not name.startswith("_")}
+    ours = [base for base in cls.__mro__[::-1] if base.__module__.startswith("jaxreplay")]
+    members = {name: member for base in ours for name, member in vars(base).items()}
+    names = set(members) - {*fields, *getattr(cls, "_fields", ())}
+    return {name: members[name] for name in sorted(names) if not name.startswith("_")}
 
 
 def public_api():
@@ -34,7 +37,8 @@ def public_api():
             if value is State:
                 yield from (path, f"{path}.example", f"{path}.nbytes")
                 continue
-            yield f"{path}{_signature(value)}"
+            made_for_you = name in ("Anchors", "Change", "Reader")
+            yield path if made_for_you else f"{path}{_signature(value)}"
             for member, method in _members(value).items() if inspect.isclass(value) else ():
                 yield f"{path}.{member}{_signature(method) if callable(method) else ''}"
 

@@ -263,7 +263,9 @@ def test_prefetch_draws_once_for_each_call_while_gamma_is_annealed(monkeypatch):
     replay = StatefulBuffer(Buffer(2, view=Transitions()), step, prefetch=2)
     replay.add(step)
     draw = replay._draw
-    monkeypatch.setattr(replay, "_draw", lambda *args: draws.append(args[1].gamma) or draw(*args))
+    monkeypatch.setattr(
+        replay, "_draw", lambda *args: draws.append(args[1][0].gamma) or draw(*args)
+    )
     for gamma in (0.1, 0.2, 0.3, 0.3):
         replay.sample(4, view=Transitions(gamma=gamma))
     assert draws == [0.1] * 3 + [0.2, 0.3] + [0.3] * 3
@@ -326,7 +328,7 @@ def test_a_loop_compiles_once_and_then_stays_out_of_jaxs_python():
         iteration()
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert compilations.count("jit(program)") == compilations.count("jit(with_no_result)") == 1
+    assert compilations.count("jit(advance)") == compilations.count("jit(update)") == 1
     sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name))
     try:
         iteration()

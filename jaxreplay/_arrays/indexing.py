@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._xla import is_key, once
+from jaxreplay._xla import as_bits, from_bits, is_key, once, prefixes
 
 
 def signed(difference: Array) -> Array:
@@ -47,21 +47,6 @@ def zero_unless(mask: Array, tree: Any) -> Any:
     return jax.tree.map(zero, tree)
 
 
-def as_bits(tree: Any) -> Any:
-    """Narrow floats as integers. XLA moves them by way of float32, which rewrites their NaNs."""
-
-    def bits(x: Array) -> Array:
-        narrow = not is_key(x) and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-        return x.view(f"uint{8 * x.dtype.itemsize}") if narrow else x
-
-    return jax.tree.map(bits, tree)
-
-
-def from_bits(tree: Any, like: Any) -> Any:
-    """Undoes `as_bits(like)`."""
-    return jax.tree.map(lambda x, y: x if x.dtype == y.dtype else x.view(y.dtype), tree, like)
-
-
 def blank_unless(mask: Array, tree: Any) -> Any:
     """`zero_unless` for stored data: it keeps every bit, and so may pass no gradient."""
     return from_bits(zero_unless(mask, as_bits(tree)), tree)
@@ -72,17 +57,11 @@ def count(mask: Array, axis: int | None = None) -> Array:
 
 
 def running_sum(x: Array, axis: int = 0) -> Array:
-    """The inclusive prefix sum, as int32. On CPU a loop over scalars is one kernel, not five."""
+    """The inclusive prefix sum, as int32."""
     x = x.astype(jnp.int32)
     if x.shape[axis] == 1:
         return x
-    if x.ndim > 1:
-        return lax.cumsum(x, axis % x.ndim)
-
-    def in_turn(x: Array) -> Array:
-        return lax.scan(lambda total, term: (total + term,) * 2, jnp.zeros_like(x[0]), x)[1]
-
-    return lax.platform_dependent(x, cpu=in_turn, default=lax.cumsum)
+    return lax.cumsum(x, axis % x.ndim) if x.ndim > 1 else prefixes(jnp.add, x, lax.cumsum)
 
 
 def running_max(x: Array, axis: int = 0) -> Array:
@@ -105,3 +84,9 @@ def locate(starts: Array, index: Array) -> tuple[Array, Array]:
     """Of groups laid end to end from their `starts`, the one with `index` and the offset there."""
     group = bisect(lambda n: take(starts, n) <= index, index.shape, len(starts) - 1)
     return group, index - take(starts, group)
+
+
+def split_evenly(sizes: Array, index: Array) -> tuple[Array, Array]:
+    """Like `locate`, for groups of these `sizes`."""
+    group, offset = locate(running_sum(sizes) - sizes, index)
+    return group, once(offset)

@@ -1,4 +1,4 @@
-"""Random integers and fractions from a JAX key, as a few fusable operations."""
+"""Random integers and fractions from a key. Draws of different `stream`s are independent."""
 
 import math
 from typing import Any
@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._arrays.indexing import signed, unsigned
-from jaxreplay._xla import is_key, once
+from jaxreplay._xla import is_key, once, threefry
 
-# Keeps these counters apart from those that `jax.random.split` runs through the same cipher.
-_FIRST_STREAM = 0x5245504C
+# Keeps these counters apart from those that `jax.random` runs through the same cipher.
+_BITS, _KEYS = 0x5245504C, 0x4B455953
+
+_BLOCK = 4096
 
 
 def key_words(key: Any) -> Array:
@@ -25,16 +27,23 @@ def key_words(key: Any) -> Array:
     raise TypeError(f"key must be one PRNG key, such as jax.random.key(0); got {got}.")
 
 
-def threefry(key: tuple[Array, Array], x: Array, y: Array) -> tuple[Array, Array]:
-    """Threefry-2x32, JAX's own generator. Unrolled, since JAX runs it as a slow loop on CPU."""
-    keys = (*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
-    x, y = x + keys[0], y + keys[1]
-    for block in range(1, 6):
-        for shift in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
-            x = x + y
-            y = ((y << shift) | (y >> (32 - shift))) ^ x
-        x, y = x + keys[block % 3], y + (keys[(block + 1) % 3] + block)
-    return x, y
+def as_key(words: Any) -> Array:
+    """A Threefry key that depends on all the words of a key of any generator."""
+    words = jnp.asarray(words)
+    if len(words) == 4:
+        words = once(jnp.stack(threefry(words[:2], words[2], words[3])))
+    return jax.random.wrap_key_data(jnp.pad(words, (0, 2 - len(words))), impl="threefry2x32")
+
+
+def fold_in(key: Array, number: Any) -> Array:
+    pair = threefry(key_words(key), jnp.uint32(_KEYS), jnp.asarray(number).astype(jnp.uint32))
+    return as_key(once(jnp.stack(pair)))
+
+
+def bits(key: Array, shape: tuple[int, ...], stream: int = 0) -> tuple[Array, Array]:
+    """Two uint32 arrays."""
+    counter = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return threefry(key_words(key), jnp.full(shape, _BITS + stream, jnp.uint32), counter)
 
 
 def _high_word(a: Array, b: Array) -> Array:
@@ -51,33 +60,29 @@ def scale(high: Array, low: Array, bound: Array) -> Array:
     return _high_word(high, bound) + unsigned(carry)
 
 
-class Random:
-    """Independent draws from one key. It lives for one trace, and counts its own calls."""
+def below(key: Array, bound: Array, shape: tuple[int, ...], stream: int = 0) -> Array:
+    """int32s in `[0, bound)`, each from 64 bits; 0 where `bound` is 0."""
+    return once(signed(scale(*bits(key, shape, stream), unsigned(bound))))
 
-    def __init__(self, key: Any) -> None:
-        words = jnp.asarray(key_words(key))
-        words = jnp.pad(words, (0, 1)) if len(words) % 2 else words
-        self._key = (words[0], words[1])
-        for i in range(2, len(words), 2):
-            self._key = jax.tree.map(once, threefry(self._key, words[i], words[i + 1]))
-        self._stream = _FIRST_STREAM
 
-    def bits(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """Two uint32 arrays."""
-        self._stream += 1
-        counter = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-        return threefry(self._key, jnp.full(shape, self._stream, jnp.uint32), counter)
+def fractions(key: Array, shape: tuple[int, ...], stream: int = 0) -> tuple[Array, Array]:
+    """Two float32 arrays in `[0, 1)`."""
+    x, y = (signed(once(word >> 8)).astype(jnp.float32) for word in bits(key, shape, stream))
+    return x * 2.0**-24, y * 2.0**-24
 
-    def branch(self, turn: Array) -> "Random":
-        """Draws for one turn of a loop, independent of the other turns'."""
-        self._stream += 1
-        return Random(jnp.stack([*self._key, jnp.uint32(self._stream), unsigned(turn)]))
 
-    def below(self, bound: Array, shape: tuple[int, ...]) -> Array:
-        """int32s in `[0, bound)`, each from 64 bits; 0 where `bound` is 0."""
-        return once(signed(scale(*self.bits(shape), unsigned(bound))))
+def geometric(key: Array, rate: Array, bound: Array, stream: int = 0) -> Array:
+    """int32s `n` in `[0, bound)`, in proportion to `exp(rate * n)`, for a `rate` of 0 or less.
 
-    def fractions(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """Two float32 arrays in `[0, 1)`."""
-        x, y = (signed(once(word >> 8)).astype(jnp.float32) * 2.0**-24 for word in self.bits(shape))
-        return x, y
+    It draws a block and then a number in it, since one fraction has too few digits for a ring.
+    """
+
+    def invert(fraction: Array, bound: Array) -> Array:
+        size = bound.astype(jnp.float32)
+        n = jnp.log1p(fraction * jnp.expm1(size * rate)) / rate
+        n = jnp.where(rate < 0, n, fraction * size).astype(jnp.int32)
+        return jnp.maximum(jnp.minimum(n, bound - 1), 0)
+
+    coarse, fine = fractions(key, bound.shape, stream)
+    start = invert(coarse, bound) & -_BLOCK
+    return once(start + invert(fine, jnp.minimum(bound - start, _BLOCK)))

@@ -4,7 +4,10 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxreplay._xla import prefixes
 
 Run = tuple[Array, Array]
 """Of consecutive steps: their discounted sum, and their joint decay."""
@@ -21,6 +24,12 @@ def against(factor: Array, reward: Array, leading: int) -> Array:
     return jnp.expand_dims(factor, tuple(range(leading, leading + reward.ndim - factor.ndim)))
 
 
+def spread(reward: Array, factor: Array, leading: int) -> Array:
+    """A team's `reward`, once for each agent that `factor` has behind the `leading` axes."""
+    shape = np.broadcast_shapes(reward.shape[leading:], factor.shape[leading:])
+    return jnp.broadcast_to(against(reward, factor, leading), reward.shape[:leading] + shape)
+
+
 def discounted_sums(reward: Array, decay: Array, before: Array) -> Array:
     """`G[i] = reward[i] + (1 - decay[i]) * G[i - 1]` along axis 0, with `G[-1] = before`.
 
@@ -35,12 +44,7 @@ def discounted_sums(reward: Array, decay: Array, before: Array) -> Array:
         decay = jnp.where(earlier[1] == 1, 1, chain(later[1], later[1], earlier[1]))
         return chain(*later, earlier[0]), decay
 
-    def in_turn(steps: Run) -> Run:  # On CPU this loop is one kernel, and the faster.
-        nothing = jnp.zeros_like(reward[0]), jnp.zeros_like(decay[0])
-        return lax.scan(lambda run, step: (join(run, step),) * 2, nothing, steps)[1]
-
-    in_parallel = functools.partial(lax.associative_scan, join)
-    total, decay = lax.platform_dependent((reward, decay), cpu=in_turn, default=in_parallel)
+    total, decay = prefixes(join, (reward, decay), functools.partial(lax.associative_scan, join))
     return chain(total, decay, before[None])
 
 

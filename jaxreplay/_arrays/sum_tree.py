@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay import _xla
-from jaxreplay._arrays.random import Random
+from jaxreplay._arrays import random
 
 FAN_OUT = 16
 _LARGEST_NOT_KEPT = 256
@@ -62,6 +62,11 @@ def total(tree: Tree) -> Array:
     return _running_sums(_all_levels(tree)[-1])[-1]
 
 
+def largest(tree: Tree) -> Array:
+    """It reads every leaf."""
+    return _floats(tree[0].max())
+
+
 def values(tree: Tree, leaf: Array, how: _xla.Reading = "scattered") -> Array:
     return _floats(_xla.gather(tree[0], leaf.ravel(), 1, 0, 1, how)).reshape(leaf.shape)
 
@@ -84,13 +89,13 @@ def assign(tree: Tree, leaf: Array, value: Array, live: Array, *, largest: bool 
     return tuple(levels)
 
 
-def draw(tree: Tree, random: Random, size: int) -> tuple[Array, Array, Array]:
-    """Draws `[size]` leaves, and returns them with their values and the sum of all.
+def draw(tree: Tree, key: Array, size: int) -> Array:
+    """Draws `[size]` leaves.
 
     Each level gets a fraction of its own, since one float32 cannot tell 2**24 leaves apart.
     """
     levels = _all_levels(tree)
-    fractions = jnp.concatenate(random.fractions((-(-len(levels) // 2), size)))
+    fractions = jnp.concatenate(random.fractions(key, (-(-len(levels) // 2), size)))
     node, root = jnp.zeros(size, jnp.int32), _xla.for_each_row(levels[-1], fractions[0])
     for level, fraction in zip(reversed(levels), fractions, strict=False):
         *sums, whole = _running_sums(root if level.ndim == 1 else _children(level, node))
@@ -98,4 +103,4 @@ def draw(tree: Tree, random: Random, size: int) -> tuple[Array, Array, Array]:
         passed = [(part <= fraction * whole) & (part < whole) for part in sums]
         child = sum((p.astype(jnp.int32) for p in passed), jnp.zeros_like(node))
         node = _xla.once(node * FAN_OUT + child)
-    return node, values(tree, node), _running_sums(root)[-1]
+    return node

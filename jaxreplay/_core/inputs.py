@@ -1,5 +1,6 @@
 """Checks of what users pass to a buffer's methods, before anything is compiled or donated."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,12 +10,10 @@ import numpy as np
 from jaxreplay import _arguments
 from jaxreplay._arrays.random import key_words
 from jaxreplay._arrays.returns import float_dtype
-from jaxreplay._core.plan import Plan
-from jaxreplay._core.state import Layout, State
 from jaxreplay._step import PyTree, Step, StepId
 from jaxreplay._store.casting import Leaf, cast, cast_flag, leaf_of
+from jaxreplay._store.layout import Layout
 from jaxreplay._store.schema import field_names
-from jaxreplay._views.view import View
 
 
 def owned(tree: PyTree) -> PyTree:
@@ -25,30 +24,7 @@ def owned(tree: PyTree) -> PyTree:
 def key_and_size(key: Any, batch_size: Any) -> tuple[Any, int]:
     if isinstance(key, int | np.integer) and not isinstance(batch_size, int | np.integer):
         raise TypeError("key and batch_size are swapped. The order is (state, key, batch_size).")
-    return owned(key_words(key)), _arguments.integer("batch_size", batch_size)
-
-
-def layout_of(plan: Plan, state: Any, shards: int = 1) -> Layout:
-    """The layout of `state`, if the state belongs to a buffer with this plan."""
-    if not isinstance(state, State):
-        raise TypeError(
-            f"state must come from buffer.init(example), got {type(state).__name__}. It is the "
-            "first argument; each update returns the next one."
-        )
-    if plan.layout(state.layout.given) != state.layout:
-        raise ValueError(
-            "state comes from a Buffer with another capacity, num_envs, view or option. Use that "
-            "buffer, or move the data with jaxreplay.save and jaxreplay.load."
-        )
-    *batch, words, _ = state.parts.counters.shape
-    envs = (*batch, plan.ring.num_envs * words // state.layout.counter_words)
-    if envs != (plan.ring.num_envs * shards,):
-        raise ValueError(
-            f"state holds envs of shape {envs}, expected "
-            f"{(plan.ring.num_envs * shards,)}. Call the method under jax.vmap for a batch of "
-            "states, and through its ShardedBuffer for a sharded one."
-        )
-    return state.layout
+    return key_words(key), _arguments.integer("batch_size", batch_size)
 
 
 def steps(
@@ -59,6 +35,17 @@ def steps(
 
 def optional_mask(mask: Any, leading: tuple[int, ...]) -> Any:
     return None if mask is None else cast_flag("mask", mask, leading)
+
+
+def one_or_per_env(name: str, flag: Any, envs: tuple[int, ...]) -> Any:
+    flag = cast_flag(
+        name, flag, envs if isinstance(flag, Mapping) or leaf_of(name, flag).shape else ()
+    )
+    return (
+        flag
+        if flag.shape == envs
+        else (np if isinstance(flag, np.ndarray) else jnp).broadcast_to(flag, envs)
+    )
 
 
 def length_of(layout: Layout, given: PyTree) -> int:
@@ -98,7 +85,7 @@ def priority_values(values: Any, anchor: StepId) -> Any:
     if leaf.shape != anchor.env.shape:
         raise ValueError(
             f"values has shape {leaf.shape}, but anchor has shape {anchor.env.shape}. Give one "
-            "value for each anchor; reduce over time or action axes first."
+            "value per anchor; reduce over time or action axes first."
         )
     return cast("values", values, leaf.shape, Leaf((), float_dtype(leaf)))
 
@@ -108,26 +95,26 @@ def writes(layout: Layout, id: StepId, given: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if not given:
         raise ValueError("write has nothing to write. Give extras, reward or action.")
-    if "reward" in given and layout.store.has_returns:
+    if "reward" in given and layout.has_returns:
         raise ValueError(
             "write cannot change reward in a buffer with return_to_go, which would then be wrong. "
             "Change rewards in an EpisodeHook, or write them to extras."
         )
-    schema = layout.store.schema
+    schema = layout.schema
     for name in given.keys() - schema.fields.keys():
         schema.require("write", name)
     return {n: schema.fields[n].check_part(n, value, id.env.shape) for n, value in given.items()}
 
 
-def shifts(id: Any, offset: Any) -> tuple[StepId, Any]:
+def with_offsets(id: Any, name: str, offset: Any) -> tuple[StepId, Any]:
     """Ids and offsets, broadcast to one shape."""
-    id, offset = ids("id", id), integers("offset", offset, np.int32)
+    id, offset = ids("id", id), integers(name, offset, np.int32)
     try:
         shape = np.broadcast_shapes(offset.shape, id.env.shape)
     except ValueError:
         raise ValueError(
-            f"offset has shape {offset.shape}, which does not broadcast against the ids' "
-            f"{id.env.shape}. Give a scalar, or one value for each id."
+            f"{name} has shape {offset.shape}, which does not broadcast against the ids' "
+            f"{id.env.shape}. Give a scalar, or one value per id."
         ) from None
     return jax.tree.map(lambda x: jnp.broadcast_to(x, shape), (id, offset))
 
@@ -146,14 +133,7 @@ def fields(layout: Layout, given: Any) -> frozenset[str] | None:
     return frozenset(names)
 
 
-def read_key(view: View, key: Any) -> Any:
-    view._check_readable("read")
-    if key is None and view._randomises:
-        raise ValueError(f"{view!r} randomises its rows, so read needs key=.")
-    return None if key is None else owned(key_words(key))
-
-
-def env_ids(value: Any, num_envs: int | None) -> np.ndarray:
+def env_ids(value: Any, num_envs: int | None = None) -> np.ndarray:
     if num_envs is None:
         raise ValueError("env_ids needs a Buffer with num_envs.")
     envs = np.asarray(value)

@@ -1,166 +1,254 @@
-"""The programs that turn a state into samples. Their arguments are already checked."""
+"""The programs that answer questions about a state, and draw from it."""
 
-import functools
+import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxreplay._arrays.indexing import align, blank_unless, iota, zero_unless
-from jaxreplay._arrays.random import Random
+from jaxreplay._arrays import random
+from jaxreplay._arrays.indexing import iota, split_evenly, zero_unless
+from jaxreplay._core.program import Parts, Place, program
 from jaxreplay._core.state import State
-from jaxreplay._drawing import uniform
-from jaxreplay._options.normalize import Normalize, apply
-from jaxreplay._sample import Sample
+from jaxreplay._parts.reader import Reader
+from jaxreplay._parts.sampler import Sampler
+from jaxreplay._parts.view import View, masked
+from jaxreplay._sample import Sample, map_ids
 from jaxreplay._step import PyTree, StepId, valid_where
-from jaxreplay._store.reader import FrameSource, Reader
+from jaxreplay._store.anchors import Anchors
 from jaxreplay._store.rule import Rule
 from jaxreplay._store.schema import only_fields
-from jaxreplay._views.steps import Steps
-from jaxreplay._views.view import View
+from jaxreplay._xla import after
 
 
-class Source(NamedTuple):
-    """How one call draws: from which anchors, whether by priority, and how it normalises."""
-
-    rule: Rule
-    prioritised: bool
-    normalize: Normalize | None
+def importance(mass: Array, smallest: Array, beta: Any) -> Array:
+    """`(smallest / mass) ** beta`, by logarithms, since the ratio may underflow."""
+    weight = jnp.exp(jnp.asarray(beta, jnp.float32) * (jnp.log(smallest) - jnp.log(mass)))
+    return jnp.where(mass > smallest, weight, 1)
 
 
-def _reader(state: State, normalize: Normalize | None) -> Reader:
-    frames = state.layout.frames
-
-    def present(source: FrameSource, timestep: Array) -> PyTree:
-        obs = frames._stacked(source, timestep) if frames else source(None)
-        return normalize_obs(state, obs, normalize) if normalize else obs
-
-    return Reader(state.layout.store, state.store, present)
+def _pooled(place: Place, state: State, option: Any) -> PyTree:
+    own = state.own(option)
+    return own if place.devices == 1 else option._pooled(own, place.sum)
 
 
-def mass(state: State, source: Source) -> Array:
-    """The sum of the anchors' priorities, which are all 1 for a uniform view."""
-    if source.prioritised and state.priorities:
-        return state.priorities.total
-    return uniform.total(state.anchors(source.rule).span).astype(jnp.float32)
+class _Call:
+    """One call's view and sampler, on one device's state."""
 
-
-def _priority(state: State, source: Source, id: StepId, bulk: bool = False) -> Array:
-    """The priority of each id, or 0 if it is no anchor."""
-    anchors = state.anchors(source.rule)._replace(bulk=bulk)
-    rank, valid = anchors.rank(id)
-    if source.prioritised and state.priorities:
-        return zero_unless(valid, state.priorities.of(anchors, id.env, rank))
-    return valid.astype(jnp.float32)
-
-
-def importance(priority: Array, smallest: Array, beta: Any) -> Array:
-    """`(smallest / priority) ** beta`, by logarithms, since the ratio may underflow."""
-    weight = jnp.exp(jnp.asarray(beta, jnp.float32) * (jnp.log(smallest) - jnp.log(priority)))
-    return jnp.where(priority == smallest, 1, weight)
-
-
-def _assemble(
-    reader: Reader, view: View, anchor: StepId, valid: Array, random: Random
-) -> dict[str, Any]:
-    """The fields of a `Sample` that do not depend on how its anchors were chosen."""
-    data, row, mask = view._expand(reader, anchor, random)
-    mask = jnp.broadcast_to(align(valid, row["timestep"]) & mask, row["timestep"].shape)
-    fields = {"data": data, "timestep": row["timestep"], "return_to_go": row.get("return_to_go")}
-    return blank_unless(reader.after_reads(mask), fields) | {
-        "mask": mask,
-        "id": valid_where(mask, row["id"]),
-        "anchor": valid_where(valid, anchor),
-    }
-
-
-def _chances(source: Source, priority: Array, total: Array, beta: Any) -> dict[str, Any]:
-    valid, weight = priority > 0, jnp.ones_like(priority)
-    if source.prioritised:
-        weight = importance(
-            priority, jnp.where(valid, priority, jnp.inf).min(initial=jnp.inf), beta
+    def __init__(
+        self,
+        place: Place,
+        parts: Parts,
+        state: State,
+        key: Array | None,
+        view: View,
+        sampler: Sampler,
+    ) -> None:
+        self.place, self.view, self.sampler = place, view, sampler
+        self.store, self.own = state.store, state.own(sampler)
+        self.key, self.keys_given = None if key is None else place.key(key), itertools.count()
+        self.options = [(option, _pooled(place, state, option)) for option in parts.options]
+        self.anchors = Anchors(self.store, state.layout.settle(view.rule()))
+        self.total = self._checked("total", sampler.total(self.own, self.anchors), (), jnp.float32)
+        # This device's share of the mass, over its share of the rows.
+        self.share = (
+            self.total / place.sum(self.total) * place.devices if place.devices > 1 else 1.0
         )
-    return zero_unless(valid, {"probability": priority / total, "weight": weight})
+
+    def _checked(self, method: str, x: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+        x = jnp.asarray(x)
+        if x.shape != shape or (dtype == jnp.int32 and x.dtype.kind not in "iu"):
+            raise ValueError(
+                f"{self.sampler!r}.{method} gave {x.dtype}{list(x.shape)}, expected "
+                f"{jnp.dtype(dtype)}{list(shape)}."
+            )
+        return x.astype(dtype)
+
+    def _next_key(self) -> Array:
+        if self.key is None:
+            raise ValueError(f"{self.view!r} randomizes its rows, so read needs key=.")
+        return random.fold_in(self.key, next(self.keys_given))
+
+    def mass(self, env: Array, age: Array) -> Array:
+        """0 for what is no anchor."""
+        mass = self._checked(
+            "mass", self.sampler.mass(self.own, self.anchors, env, age), env.shape, jnp.float32
+        )
+        return zero_unless(self.anchors._has(env, age), mass)
+
+    def draw(self, size: int) -> tuple[Array, Array, Array]:
+        """The env, age and mass of each row."""
+        assert self.key is not None
+        drawn = self.sampler.draw(self.own, self.anchors, self.key, size)
+        env, age = (self._checked("draw", x, (size,), jnp.int32) for x in drawn)
+        mass = self.mass(env, age)
+        # So that an update of these anchors follows that read of the sampler's state too.
+        return env if self.own is None else after(env, mass, axes=1), age, mass
+
+    def rows(self, anchor: StepId, valid: Array, mass: Array) -> Sample[Any]:
+        """The sample of `[B]` anchors, with weights that are yet to be scaled."""
+        reader = Reader(self.store, self.options, self.anchors, self._next_key)
+        rows = self.view.rows(reader, anchor)
+        rows = masked(self.view, rows, reader._reads.before(valid))
+        probability = zero_unless(mass > 0, mass / self.total / self.place.devices)
+        weight = jnp.where(valid, self.share, jnp.float32(0))
+        sample = Sample(
+            *rows[:4], valid_where(valid, anchor), probability, weight, rows.return_to_go
+        )
+        return map_ids(self.place.outward, sample)
+
+    def weighted(self, sample: Sample[Any], mass: Array, beta: Any) -> Sample[Any]:
+        if beta is None:
+            return sample
+        smallest = -self.place.max(-jnp.where(mass > 0, mass, jnp.inf).min(initial=jnp.inf))
+        return sample._replace(weight=sample.weight * importance(mass, smallest, beta))
 
 
-@functools.partial(jax.jit, static_argnames=("batch_size", "source"), inline=True)
+@program(None, None, None, None)
 def sample(
-    state: State, key: Array, batch_size: int, view: View, source: Source, beta: Any
-) -> Sample:
-    anchors, random = state.anchors(source.rule), Random(key)
-    if source.prioritised and state.priorities:
-        anchor, priority, total = state.priorities.draw(anchors, random, batch_size)
-    else:
-        anchor = anchors.select(*uniform.draw(anchors.span, random, (batch_size,)))
-        total = mass(state, source)
-        priority = jnp.broadcast_to(total > 0, (batch_size,)).astype(jnp.float32)
-    fields = _assemble(_reader(state, source.normalize), view, anchor, priority > 0, random)
-    return Sample(**fields, **_chances(source, priority, total, beta))
+    place: Place,
+    parts: Parts,
+    state: State,
+    key: Array,
+    view: View,
+    sampler: Sampler,
+    beta: Any,
+    *,
+    size: int,
+) -> Sample[Any]:
+    call = _Call(place, parts, state, key, view, sampler)
+    env, age, mass = call.draw(size)
+    return call.weighted(call.rows(call.anchors.id(env, age), mass > 0, mass), mass, beta)
 
 
-@functools.partial(jax.jit, static_argnames="source", inline=True)
-def read(
-    state: State, id: StepId, key: Array | None, view: View, source: Source, beta: Any
-) -> Sample:
-    shape, id = id.env.shape, jax.tree.map(jnp.ravel, id)
-    priority = _priority(state, source, id)
-    random = Random(jnp.zeros(2, jnp.uint32) if key is None else key)
-    fields = _assemble(_reader(state, source.normalize), view, id, priority > 0, random)
-    flat = Sample(**fields, **_chances(source, priority, mass(state, source), beta))
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), flat)
-
-
-@functools.partial(jax.jit, static_argnames=("source", "fields"), inline=True)
-def contents(state: State, source: Source, fields: frozenset[str] | None) -> Sample:
-    store = state.layout.store
-    age = state.store.size[None] - iota((store.ring.capacity, store.ring.num_envs))
-    id, held = store.at_age(state.store, age), age > 0
-    reader, unused = Reader(store, state.store, bulk=True), Random(jnp.zeros(2, jnp.uint32))
-    priority = _priority(state, source, id, bulk=True)
-    held_steps = Sample(
-        **_assemble(reader, Steps(), id, held, unused),
-        probability=zero_unless(priority > 0, priority / mass(state, source)),
-        weight=held.astype(jnp.float32),
+@program(None, None, None)
+def take(
+    place: Place, parts: Parts, state: State, key: Array, view: View, beta: Any, *, size: int
+) -> tuple[dict[str, Any], Sample[Any]]:
+    """Returns only the entries of the state that change, so that an eager call copies no store."""
+    call, queue = _Call(place, parts, state, key, view, parts.samplers[-1]), parts.samplers[0]
+    own, env, age = queue.take(state.own(queue), call.anchors, size)
+    taken, mass = call.anchors._has(env, age), jnp.zeros(size, jnp.float32)
+    if len(parts.samplers) > 1:
+        env, age, mass = (
+            jnp.where(taken, *pair) for pair in zip((env, age, mass), call.draw(size), strict=True)
+        )
+    batch = call.weighted(
+        call.rows(call.anchors.id(env, age), taken | (mass > 0), mass), mass, beta
     )
-    if fields is not None:  # XLA drops the reads of the others.
-        held_steps = held_steps._replace(data=only_fields(held_steps.data, fields))
-    return held_steps if state.layout.env_axis else jax.tree.map(lambda x: x[:, 0], held_steps)
+    batch = batch._replace(
+        probability=jnp.where(taken, 1, batch.probability), weight=jnp.where(taken, 1, batch.weight)
+    )
+    changed = {type(queue).__name__: queue._checked("take", state.own(queue), own)}
+    return changed, batch
 
 
-@functools.partial(jax.jit, static_argnames=("batch_size", "rule"), inline=True)
-def epoch(state: State, key: Array, batch_size: int, rule: Rule) -> StepId:
-    anchors = state.anchors(rule)
-    batches = math.ceil(state.layout.store.ring.slots / batch_size)
-    env, rank, real = uniform.shuffle(anchors.span, Random(key), batches * batch_size)
-    id = valid_where(real, anchors.select(env, rank))
-    return jax.tree.map(lambda x: x.reshape(batches, batch_size), id)
+@program()
+def waiting(place: Place, parts: Parts, state: State) -> Array:
+    counts = parts.samplers[0].waiting(state.own(parts.samplers[0]))
+    return counts if state.layout.env_axis else counts[0]
 
 
-@functools.partial(jax.jit, inline=True)
-def shift(state: State, id: StepId, offset: Array) -> StepId:
-    reader = Reader(state.layout.store, state.store)
-    return valid_where(reader.holds(id), reader.shift(id, offset))
+@program("as ids", None, None, None, None, out="as ids")
+def read(
+    place: Place,
+    parts: Parts,
+    state: State,
+    id: StepId,
+    key: Array | None,
+    view: View,
+    sampler: Sampler,
+    beta: Any,
+) -> Sample[Any]:
+    call = _Call(place, parts, state, key, view, sampler)
+
+    def answer(id: StepId) -> tuple[Sample[Any], Array]:
+        shape, id = id.env.shape, jax.tree.map(jnp.ravel, id)
+        age = call.anchors.age(id)
+        mass = call.mass(id.env, age)
+        flat = call.rows(id, age >= 0, mass), mass
+        return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), flat)
+
+    rows, mass = place.ask(answer, id)
+    return call.weighted(rows, mass, beta)
 
 
-@functools.partial(jax.jit, static_argnames="rule", inline=True)
-def num_anchors(state: State, rule: Rule) -> Array:
-    return uniform.total(state.anchors(rule).span)
+@program(out=1)
+def contents(
+    place: Place, parts: Parts, state: State, *, fields: frozenset[str] | None
+) -> Sample[Any]:
+    store, ring, sampler = state.store, state.layout.ring, parts.samplers[-1]
+    ago = store.size[None] - iota((ring.capacity, ring.num_envs))
+    id, held = store.ago(ago), ago > 0
+    rows = masked(None, Reader(store, bulk=True).at(id, raw=True).replace(mask=True), held)
+    anchors, own = Anchors(store, bulk=True), state.own(sampler)
+    age = anchors.age(id)
+    mass = zero_unless(age >= 0, sampler.mass(own, anchors, id.env, age).astype(jnp.float32))
+    probability = zero_unless(
+        mass > 0, mass / jnp.float32(sampler.total(own, anchors)) / place.devices
+    )
+    data = (
+        rows.data if fields is None else only_fields(rows.data, fields)
+    )  # XLA drops the other reads.
+    id = place.outward(rows.id)
+    steps = Sample(
+        data, held, id, rows.timestep, id, probability, held.astype(jnp.float32), rows.return_to_go
+    )
+    return steps if state.layout.env_axis else jax.tree.map(lambda x: x[:, 0], steps)
 
 
-@functools.partial(jax.jit, inline=True)
-def size(state: State) -> Array:
-    return state.store.size.sum(dtype=jnp.int32)
+@program(None, out=1)
+def epoch(place: Place, parts: Parts, state: State, key: Array, *, rule: Rule, size: int) -> StepId:
+    anchors, batches = (
+        Anchors(state.store, state.layout.settle(rule)),
+        math.ceil(state.layout.ring.slots / size),
+    )
+    index = iota((batches * size,))
+    real, (high, low) = (
+        index < anchors.count.sum(dtype=jnp.int32),
+        random.bits(place.key(key), index.shape),
+    )
+    *_, index = lax.sort((jnp.where(real, high >> 1, ~jnp.uint32(0)), low, index), num_keys=2)
+    id = place.outward(valid_where(real, anchors.id(*split_evenly(anchors.count, index))))
+    return jax.tree.map(lambda x: x.reshape(batches, size), id)
 
 
-def normalize_obs(state: State, obs: PyTree, normalize: Normalize) -> PyTree:
-    layout = state.layout
-    return apply(obs_stats(state, normalize), layout.store.schema, layout.frames, obs)
+@program("as ids", "as ids", out="as ids")
+def shift(
+    place: Place, parts: Parts, state: State, id: StepId, offset: Array, *, clip: bool
+) -> StepId:
+    return place.ask(lambda *x: place.outward(Reader(state.store).shift(*x, clip=clip)), id, offset)
 
 
-def obs_stats(state: State, normalize: Normalize) -> tuple[PyTree, PyTree]:
-    assert state.moments is not None
-    field = state.layout.store.schema.fields["obs"]
-    mean, std = zip(*map(normalize._stats, state.moments, field.leaves), strict=True)
-    return field.treedef.unflatten(mean), field.treedef.unflatten(std)
+@program("as ids", out="as ids")
+def steps_left(place: Place, parts: Parts, state: State, id: StepId) -> Array:
+    return place.ask(Reader(state.store).steps_after, id)
+
+
+@program("as ids", "as ids", None, None, out="as ids")
+def future(
+    place: Place, parts: Parts, state: State, id: StepId, min_offset: Array, key: Array, gamma: Any
+) -> StepId:
+    def answer(id: StepId, min_offset: Array) -> StepId:
+        return place.outward(
+            Reader(state.store).future(place.key(key), id, gamma=gamma, min_offset=min_offset)
+        )
+
+    return place.ask(answer, id, min_offset)
+
+
+@program(out=None)
+def num_anchors(place: Place, parts: Parts, state: State, *, rule: Rule) -> Array:
+    return place.sum(Anchors(state.store, state.layout.settle(rule)).count.sum(dtype=jnp.int32))
+
+
+@program(out=None)
+def size(place: Place, parts: Parts, state: State) -> Array:
+    return place.sum(state.store.size.sum(dtype=jnp.int32))
+
+
+@program(None, out=None)
+def obs_stats(place: Place, parts: Parts, state: State, normalize: Any) -> tuple[PyTree, PyTree]:
+    return normalize._stats(_pooled(place, state, normalize), state.layout)

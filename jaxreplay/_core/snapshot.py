@@ -8,26 +8,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._arrays.indexing import iota, unsigned, zero_unless
-from jaxreplay._arrays.moments import Moments, Total
-from jaxreplay._core.state import Layout, State, empty
-from jaxreplay._options import return_to_go
+from jaxreplay._arrays.indexing import iota
+from jaxreplay._arrays.moments import Total
+from jaxreplay._core.program import Parts
+from jaxreplay._core.state import State, empty
+from jaxreplay._core.writing import catch_up
+from jaxreplay._parts.part import Saved, Write
+from jaxreplay._parts.reader import Reader
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import anchors
 from jaxreplay._store.episodes import Finished, Progress
-from jaxreplay._store.reader import Reader
+from jaxreplay._store.layout import Layout
 from jaxreplay._store.ring import Cursor
+from jaxreplay._store.store import TERMINATED, TRUNCATED
 
-Arrays = dict[str, Any]
+Facts = dict[str, Any]
 
 
-def counters(state: State) -> Arrays:
-    """What is known of each env besides its steps: `[E, ...]` arrays."""
-    now = jax.device_get(state.store._replace(arrays={}))
-    progress = now.progress
-    found = {
-        "added": now.wraps.astype(np.int64) << 32 | now.cursor.count.astype(np.int64),
-        "size": now.size,
+def counters_and_totals(parts: Parts, state: State) -> tuple[Facts, Facts]:
+    """What is known besides the steps: `[E, ...]` of each env, and `[1, ...]` of all together."""
+    store = jax.device_get(state.store.replace(tables={}))
+    progress = store.progress
+    counters = {
+        "added": store.wraps.astype(np.int64) << 32 | store.cursor.count.astype(np.int64),
+        "size": store.size,
         "open_timestep": progress.timestep,
         "open_start": progress.start,
         "running_return": np.stack(progress.running_return, axis=-1),
@@ -37,122 +41,84 @@ def counters(state: State) -> Arrays:
         "last_length": progress.last.length,
         "last_start": progress.last.start,
     }
-    if rule := state.layout.prioritised:
-        found["anchors_before"] = np.asarray(state.anchors(rule).oldest_position())
-    return found
-
-
-def totals(state: State) -> Arrays:
-    """What is known of all the state's envs together: `[1, ...]` arrays."""
-    found: dict[str, Any] = {} if state.writes is None else {"writes": state.writes}
-    if state.priorities is not None:
-        found["largest_priority"] = state.priorities.largest
-        found["ignored_priorities"] = state.priorities.ignored
-    if state.moments is not None:
-        found["ignored_observations"] = state.parts.ignored_observations
-    for name, moments in zip(_obs_names(state.layout), state.moments or (), strict=False):
-        for part, total in moments._asdict().items() if moments else ():
-            found[f"{part}:{name}"] = jnp.stack(total, axis=-1)
-    return jax.device_get(found)
-
-
-def _obs_names(layout: Layout) -> list[str]:
-    return layout.store.schema.names("obs") if layout.normalized else []
+    if any(state.own(sampler) is not None for sampler in parts.samplers):
+        counters["anchors_before"] = anchors.oldest_position(state.store)
+        counters["anchors"] = anchors.Anchors(state.store).count
+    totals = {"writes": state.entries["writes"]} if state.layout.schema.plain else {}
+    for part in parts.all:
+        for name, x in part._export(state.own(part), state.layout).items():
+            (counters if name.startswith("env/") else totals)[name.partition("/")[2]] = x
+    return jax.device_get((counters, totals))
 
 
 @jax.jit
-def steps(state: State, id: StepId) -> dict[str, Any]:
-    """The recorded fields of held steps, their flags, and any return-to-go and priority."""
-    reader = Reader(state.layout.store, state.store)
-    row = reader.row(id)
-    names = [*reader.schema.fields, "timestep", "terminated", "truncated", "return_to_go"]
-    found = {name: row[name] for name in names if name in row}
-    found |= {name: reader.frames(row, name) for name in reader.schema.fields if name not in row}
-    if state.priorities is not None and (rule := state.layout.prioritised):
-        rank, valid = state.anchors(rule).rank(id)
-        found["priority"] = zero_unless(
-            valid, state.priorities.of(state.anchors(rule), id.env, rank)
-        )
+def steps(parts: Parts, state: State, id: StepId) -> Facts:
+    """The recorded fields of held steps, their flags, and what the parts keep per step."""
+    store, schema = state.store, state.layout.schema
+    rows, end = Reader(store).at(id, raw=True), store.read(id, ["end"])["end"]
+    found = {
+        name: rows.data if schema.plain else getattr(rows.data, name) for name in schema.fields
+    }
+    found |= {
+        "timestep": rows.timestep,
+        "terminated": end == TERMINATED,
+        "truncated": end == TRUNCATED,
+    }
+    found |= {} if rows.return_to_go is None else {"return_to_go": rows.return_to_go}
+    for part in parts.all:
+        found |= part._export_steps(state.own(part), store, id)
     return found
 
 
-def start(layout: Layout, saved: Arrays, first: Any) -> State:
+def start(layout: Layout, parts: Parts, saved: Facts, first: Any) -> State:
     """An empty state in which each env's next step has the number `first`."""
-    state, ring = empty(layout), layout.store.ring
+    state, ring = empty(layout, parts), layout.ring
     cursor = Cursor(first.astype(np.uint32), (first % ring.capacity).astype(np.int32))
-    now = state.store._replace(cursor=cursor, wraps=(first >> 32).astype(np.uint32))
-    if (rule := layout.prioritised) and rule.has_holes and "anchors_before" in saved:
-        # Draws follow the order of the tree's leaves, so those must lie where they did.
-        name, before = layout.store.name(rule), saved["anchors_before"] % ring.capacity
-        now.indexes[name] = ring.advance(now.indexes[name], jnp.asarray(before))
-    return state.replace(store=now)
+    store = state.store.replace(cursor=cursor, wraps=(first >> 32).astype(np.uint32))
+    if (name := layout.name(layout.rules[0])) in store.indexes and "anchors_before" in saved:
+        # Draws follow the order of a tree's leaves, so those must lie where they did.
+        before = jnp.asarray(saved["anchors_before"] % ring.capacity)
+        store.indexes[name] = ring.advance(store.indexes[name], before)
+    return state.replace(store)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def append(state: State, block: dict[str, Any], added: Array, decay: Any) -> State:
-    """Appends `added[e]` of `[T, E]` saved steps. It runs no hooks and sets no priorities."""
-    store, now = state.layout.store, state.store
-    timestep = jnp.where(added > 0, block["timestep"][0] - 1, now.progress.timestep)
-    now = now._replace(progress=now.progress._replace(timestep=timestep))
-    pending = now.progress.open_steps(now.size) + added
-    given = Step(**{name: block.get(name) for name in Step._fields})
-    now = store.append(now, given, added, block.get("return_to_go"))
-    if store.has_returns and "return_to_go" not in block:
-        now = return_to_go.fill(store, now, pending, decay, block["timestep"].size)
-    return state.observed(given.obs, iota(block["timestep"].shape) < added[None]).replace(store=now)
+@functools.partial(jax.jit, donate_argnums=1)
+def append(parts: Parts, state: State, block: Facts, added: Array) -> State:
+    """Appends `added[e]` of `[T, E]` saved steps. It runs no hooks, and tells no sampler."""
+    store = state.store
+    timestep = jnp.where(added > 0, block["timestep"][0] - 1, store.progress.timestep)
+    store = store.replace(progress=store.progress._replace(timestep=timestep))
+    returns, given = (
+        block.get("return_to_go"),
+        Step(**{name: block.get(name) for name in Step._fields}),
+    )
+    pending = store.open_steps + added if returns is None else jnp.zeros_like(added)
+    write = Write(given, iota(block["timestep"].shape) < added[None], pending)
+    state, store = catch_up(parts, state, store.append(given, added, returns), write)
+    return state.replace(store)
 
 
-def finish(state: State, saved: Arrays, saved_totals: Arrays) -> State:
-    """Puts back what `counters` and `totals` gave, as far as the save has it."""
-    running = saved["running_return"]
+def finish(parts: Parts, state: State, saved: Saved) -> State:
+    """Puts back what `counters_and_totals` gave, as far as the save has it."""
+    env, running = saved.per_env, saved.per_env["running_return"]
     progress = Progress(
-        timestep=saved["open_timestep"],
-        start=saved["open_start"],
+        timestep=env["open_timestep"],
+        start=env["open_start"],
         running_return=Total(running[..., 0], running[..., 1]),
-        running_length=saved["running_length"],
-        count=saved["episodes"],
-        last=Finished(*(saved[f"last_{name}"] for name in ("return", "length", "start"))),
+        running_length=env["running_length"],
+        count=env["episodes"],
+        last=Finished(*(env[f"last_{name}"] for name in ("return", "length", "start"))),
     )
-    return _finish(state, progress, saved_totals)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _finish(state: State, progress: Progress, saved: dict[str, Array]) -> State:
-    now = anchors.refresh(state.layout.store, state.store._replace(progress=progress))
-    priorities, moments = state.priorities, list(state.moments or ())
-    if priorities is not None and "largest_priority" in saved:
-        ignored = saved["ignored_priorities"].sum(keepdims=True, dtype=jnp.uint32)
-        priorities = priorities._replace(
-            largest=saved["largest_priority"].max(keepdims=True), ignored=ignored
-        )
-    for i, name in enumerate(_obs_names(state.layout)):
-        if f"count:{name}" in saved:
-            parts = Moments(
-                *(Total(*jnp.unstack(saved[f"{p}:{name}"], axis=-1)) for p in Moments._fields)
-            )
-            one = len(parts.count.value) == 1
-            parts = parts if one else parts.pooled(lambda x: x.sum(0, keepdims=True))
-            # A save of version 1 may have taken in a NaN. Those of the steps held serve then.
-            sound = jnp.isfinite(parts.mean.value).all() & ~jnp.isnan(parts.squares.value).any()
-            moments[i] = jax.tree.map(functools.partial(jnp.where, sound), parts, moments[i])
-    if state.moments is not None and "ignored_observations" in saved:
-        ignored = saved["ignored_observations"].sum(keepdims=True, dtype=jnp.uint32)
-        state = state.replace(ignored_observations=ignored)
-    writes = saved["writes"].max(keepdims=True) if "writes" in saved else None
-    return state.replace(
-        store=now, priorities=priorities, moments=tuple(moments) or None, writes=writes
+    state = _with_progress(state, progress)
+    for part in parts.all:
+        state = state.with_own(part, part._restore(state.own(part), state.store, saved))
+    return (
+        state.replace(writes=jnp.asarray(saved.largest["writes"]))
+        if state.layout.schema.plain
+        else state
     )
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def prioritise(state: State, first: Array, added: Array, priority: Array) -> State:
-    """Sets `[T, E]` saved priorities from step `first` on. Anchors with none get the largest."""
-    assert state.priorities is not None and state.layout.prioritised is not None
-    t, env = iota(priority.shape), iota(priority.shape, 1)
-    priority = jnp.where(priority > 0, priority, state.priorities.largest[0])
-    flat = jax.tree.map(
-        jnp.ravel, (StepId(env, first[None] + unsigned(t)), priority, t < added[None])
-    )
-    return state.replace(
-        priorities=state.priorities.assign(state.anchors(state.layout.prioritised), *flat)
-    )
+def _with_progress(state: State, progress: Progress) -> State:
+    return state.replace(anchors.refresh(state.store.replace(progress=progress)))

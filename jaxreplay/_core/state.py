@@ -1,8 +1,6 @@
 """The state of a buffer: its arrays, and a type that remembers their layout."""
 
-import dataclasses
 import functools
-import hashlib
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -10,69 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._core import memory
-from jaxreplay._drawing.prioritised import Priorities
-from jaxreplay._options.frames import Frames
-from jaxreplay._options.normalize import ObsMoments, no_moments, observe
+from jaxreplay._core.program import Parts
+from jaxreplay._parts.part import Part
 from jaxreplay._step import PyTree
 from jaxreplay._store import counters
-from jaxreplay._store.anchors import Anchors
-from jaxreplay._store.rule import Rule
-from jaxreplay._store.schema import Schema
-from jaxreplay._store.store import Store, StoreState
-from jaxreplay._store.table import Arrays
-
-_REVISION = 2
-"""Raise it with any change to what the arrays of a state mean."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Everything static about a state. `given` is the schema of what the user adds."""
-
-    given: Schema
-    store: Store
-    env_axis: bool
-    frames: Frames | None
-    prioritised: Rule | None
-    normalized: bool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Without what is cached, so that the version that unpickles it works out its own key."""
-        return Layout, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
-
-    @functools.cached_property
-    def key(self) -> str:
-        """A name that differs wherever the same arrays would mean something else."""
-        store = self.store
-        leaves = [(name, list(map(str, field.leaves))) for name, field in store.table.columns]
-        names = [store.schema.names(name) for name in store.schema.fields]
-        obs = [str(leaf) for leaf in store.frame_ring.obs.leaves] if store.shares_frames else None
-        facts = leaves, names, obs, store.ring, store.rules, store.history, self.prioritised
-        return (
-            f"jaxreplay_layout_{_REVISION}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"
-        )
-
-    @functools.cached_property
-    def counters(self) -> StoreState:
-        """The shapes and dtypes of the store's counters."""
-        return jax.eval_shape(self.store.zeros)._replace(arrays={})
-
-    @functools.cached_property
-    def counter_words(self) -> int:
-        return len(jax.eval_shape(counters.pack, self.counters))
-
-
-class Parts(NamedTuple):
-    counters: jax.Array
-    tables: dict[str, Arrays]
-    priorities: Priorities | None
-    moments: ObsMoments | None
-    ignored_observations: jax.Array | None
-    writes: jax.Array | None  # Plain items only: `save` must know if they can have changed.
+from jaxreplay._store.layout import Layout
+from jaxreplay._store.store import Store
+from jaxreplay._xla import ROW
 
 
 class _Keyed(NamedTuple):
-    arrays: dict[str, Parts]
+    arrays: dict[str, dict[str, Any]]
 
 
 class State(_Keyed):
@@ -117,73 +63,66 @@ class State(_Keyed):
         return memory.nbytes(self)
 
     @property
-    def parts(self) -> Parts:
+    def entries(self) -> dict[str, Any]:
+        """The store's `counters` and `tables`, and each part's own state under its class's name.
+
+        Plain items also count their `writes`: `save` must know if they can have changed.
+        """
         if self.layout.key not in self.arrays:
             raise ValueError(f"This state was restored from another layout. {_MIGRATE}")
         return self.arrays[self.layout.key]
 
     @property
-    def store(self) -> StoreState:
-        return _unpack(self.parts.counters, self.layout)._replace(arrays=self.parts.tables)
+    def counters(self) -> jax.Array:
+        return self.entries["counters"]
 
     @property
-    def priorities(self) -> Priorities | None:
-        return self.parts.priorities
+    def store(self) -> Store:
+        return _unpack(self.counters, self.layout).replace(tables=self.entries["tables"])
 
-    @property
-    def moments(self) -> ObsMoments | None:
-        return self.parts.moments
+    def own(self, part: Part) -> PyTree:
+        return self.entries.get(type(part).__name__)
 
-    @property
-    def writes(self) -> jax.Array | None:
-        return self.parts.writes
+    def replace(self, store: Store | None = None, **entries: Any) -> "State":
+        entries |= {} if store is None else _entries(store)
+        return type(self)({self.layout.key: self.entries | entries})
 
-    def replace(self, store: StoreState | None = None, **parts: Any) -> "State":
-        if store is not None:
-            parts |= {"counters": counters.pack(store._replace(arrays={})), "tables": store.arrays}
-        return type(self)({self.layout.key: self.parts._replace(**parts)})
-
-    def observed(self, obs: PyTree, live: jax.Array) -> "State":
-        """With any statistics brought up to date for the `live` ones of `[T, E]` observations."""
-        if self.moments is None or self.parts.ignored_observations is None:
-            return self
-        moments, ignored = observe(self.moments, obs, live)
-        return self.replace(
-            moments=moments, ignored_observations=self.parts.ignored_observations + ignored
-        )
-
-    def anchors(self, rule: Rule) -> Anchors:
-        return Anchors(self.layout.store, self.store, rule)
+    def with_own(self, part: Part, own: PyTree) -> "State":
+        return self if own is None else self.replace(**{type(part).__name__: own})
 
     @property
     def bulk(self) -> list[Any]:
-        """The arrays that grow with the capacity, apart from the sum tree's upper levels."""
-        return jax.tree.leaves((self.parts.tables, self.priorities and self.priorities.tree[0]))
+        """The arrays with at least one element per slot, which must never be copied."""
+        rows = self.layout.ring.slots / ROW
+        tables = jax.tree.leaves(self.entries["tables"])
+        owned = jax.tree.leaves(self.entries | {"tables": None, "counters": None})
+        words = [x for x in owned if x.dtype == jnp.uint32 and x.ndim > 1 and x.shape[-1] == ROW]
+        return tables + [x for x in words if x.shape[-2] >= rows]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.layout, self.arrays)
 
     def __repr__(self) -> str:
-        store, size = self.layout.store, self.parts.counters
+        layout, size = self.layout, self.counters
         if not all(hasattr(x, "dtype") for x in jax.tree.leaves(self)):
-            return f"State({store.ring.slots:,} steps, with leaves that are not arrays)"
+            return f"State({layout.ring.slots:,} steps, with leaves that are not arrays)"
         known = isinstance(size, np.ndarray) or (
             isinstance(size, jax.Array)
             and not isinstance(size, jax.core.Tracer)
             and not size.is_deleted()
             and size.is_fully_addressable
         )
-        shape = (-1, self.layout.counter_words, store.ring.num_envs)  # Sizes are the first words.
+        shape = (-1, counter_words(layout), layout.ring.num_envs)  # Sizes are the first words.
         held = f"{np.asarray(size).reshape(shape)[:, 0].sum():,}" if known else "?"
-        envs = size.size // self.layout.counter_words
+        envs = size.size // counter_words(layout)
         leaves = [
             f"{name}: {leaf}"
-            for key, field in store.schema.recorded
-            for name, leaf in zip(store.schema.names(key), field.leaves, strict=True)
+            for key, field in layout.schema.recorded
+            for name, leaf in zip(layout.schema.names(key), field.leaves, strict=True)
         ]
         shown = ", ".join(leaves[:8]) + (f" and {len(leaves) - 8} more" if leaves[8:] else "")
         return (
-            f"State({held} of {store.ring.capacity * envs:,} steps, {envs} "
+            f"State({held} of {layout.ring.capacity * envs:,} steps, {envs} "
             f"env{'s' * (envs != 1)}, {self.nbytes:,} bytes; {shown})"
         )
 
@@ -193,9 +132,23 @@ def state_type(layout: Layout) -> type[State]:
     return type("State", (State,), {"__slots__": (), "layout": layout, "__module__": __name__})
 
 
+@functools.cache
+def _counter_shapes(layout: Layout) -> Store:
+    return jax.eval_shape(lambda: Store.zeros(layout)).replace(tables={})
+
+
+@functools.cache
+def counter_words(layout: Layout) -> int:
+    return len(jax.eval_shape(counters.pack, _counter_shapes(layout)))
+
+
+def _entries(store: Store) -> dict[str, Any]:
+    return {"counters": counters.pack(store.replace(tables={})), "tables": store.tables}
+
+
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _unpack(words: jax.Array, layout: Layout) -> StoreState:
-    return counters.unpack(words, layout.counters)
+def _unpack(words: jax.Array, layout: Layout) -> Store:
+    return counters.unpack(words, _counter_shapes(layout))
 
 
 _MIGRATE = (
@@ -204,7 +157,7 @@ _MIGRATE = (
 )
 
 
-def _unpickle(layout: Layout, arrays: dict[str, Parts]) -> State:
+def _unpickle(layout: Layout, arrays: dict[str, dict[str, Any]]) -> State:
     return state_type(layout)(arrays)
 
 
@@ -214,26 +167,22 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(name)
 
 
-def require_room(layout: Layout, device: jax.Device | None = None) -> None:
+def require_room(layout: Layout, parts: Parts, device: jax.Device | None = None) -> None:
     """Refuses a state that the device cannot hold, unless it is only being traced."""
     if not isinstance(probe := jax.device_put(0), jax.core.Tracer):
         memory.require(
             device or min(probe.sharding.addressable_devices, key=lambda device: device.id),
-            empty.eval_shape(layout).nbytes,
-            f"A store of {layout.store.ring.slots:,} steps",
+            empty.eval_shape(layout, parts).nbytes,
+            f"A store of {layout.ring.slots:,} steps",
             "Lower capacity, store each observation once with Frames, or use narrower dtypes.",
         )
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def empty(layout: Layout) -> State:
-    store, now = layout.store, layout.store.zeros()
-    parts = Parts(
-        counters.pack(now._replace(arrays={})),
-        now.arrays,
-        Priorities.zeros(store.ring.slots) if layout.prioritised else None,
-        no_moments(store.schema.fields["obs"]) if layout.normalized else None,
-        jnp.zeros(1, jnp.uint32) if layout.normalized else None,
-        jnp.zeros(1, jnp.uint32) if store.schema.plain else None,
-    )
-    return state_type(layout)({layout.key: parts})
+def empty(layout: Layout, parts: Parts) -> State:
+    store = Store.zeros(layout)
+    writes = {"writes": jnp.zeros(1, jnp.uint32)} if layout.schema.plain else {}
+    state = state_type(layout)({layout.key: _entries(store) | writes})
+    for part in parts.all:
+        state = state.with_own(part, part._start(store))
+    return state

@@ -1,7 +1,6 @@
 """Summaries of a state."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._arrays.indexing import count, iota
+from jaxreplay._core.program import Parts, Place, program
 from jaxreplay._core.state import State
 from jaxreplay._step import StepId, valid_where
-from jaxreplay._store.reader import Reader
+from jaxreplay._store.store import TERMINATED, TRUNCATED
 
 _BINS = 50
 
@@ -66,6 +66,7 @@ class Stats:
         ignored_observations: Observations with a leaf that `Normalize` left out of its statistics.
         terminations: Steps held that ended their episode in a final state.
         truncations: Steps held that ended their episode otherwise, as by a time limit or a cut.
+        dropped_anchors: Anchors that were evicted before a `Queue` gave them out.
 
     Examples:
         >>> from jaxreplay import Buffer, Step
@@ -85,47 +86,47 @@ class Stats:
     ignored_observations: int = 0
     terminations: int = 0
     truncations: int = 0
+    dropped_anchors: int = 0
 
 
-@functools.partial(jax.jit, inline=True)
-def episode_stats(state: State) -> EpisodeStats:
-    progress, held = state.store.progress, state.store.size > 0
-    newest = state.layout.store.at_age(state.store, jnp.ones_like(state.store.size))
+@program()
+def episode_stats(place: Place, parts: Parts, state: State) -> EpisodeStats:
+    store = state.store
+    progress, held, newest = store.progress, store.size > 0, store.ago(jnp.ones_like(store.size))
+    finished = (progress.count > 0) | (progress.last.length > 0)
     stats = EpisodeStats(
-        newest=valid_where(held, newest),
+        newest=place.outward(valid_where(held, newest)),
         ended=held & ~progress.is_open,
         count=progress.count,
         episode_return=progress.last.episode_return,
         length=progress.last.length,
-        start=valid_where(
-            (progress.count > 0) | (progress.last.length > 0),
-            StepId(newest.env, progress.last.start),
-        ),
+        start=place.outward(valid_where(finished, StepId(newest.env, progress.last.start))),
         running_return=progress.running_return.value,
         running_length=progress.running_length,
     )
     return stats if state.layout.env_axis else jax.tree.map(lambda x: x[0], stats)
 
 
-@jax.jit
-def tally(state: State) -> dict[str, Any]:
-    """What `Stats` is made from. Every array has a leading axis that devices can share."""
-    store, now = state.layout.store, state.store
-    age = iota((store.ring.capacity, store.ring.num_envs)) + 1
-    row = Reader(store, now, bulk=True).row(store.at_age(now, age), ["reward"])
-    held, finished = age <= now.size[None], age > now.progress.open_steps(now.size)[None]
-    return {
-        "size": now.size,
-        "count": now.cursor.count,
-        "wraps": now.wraps,
-        "episodes": count(held & finished & (row["timestep"] == 0), 0),
-        "terminated": count(held & row["terminated"], 0),
-        "truncated": count(held & row["truncated"], 0),
-        "ignored": state.priorities.ignored if state.priorities else jnp.zeros(1, jnp.uint32),
-        "unsound": state.parts.ignored_observations if state.moments else jnp.zeros(1, jnp.uint32),
+@program(out=None)
+def tally(place: Place, parts: Parts, state: State) -> dict[str, Any]:
+    """What `Stats` is made from. Most are arrays whose sums are its fields."""
+    store, ring = state.store, state.layout.ring
+    ago = iota((ring.capacity, ring.num_envs)) + 1
+    step = store.read(store.ago(ago), ["timestep", "end", "reward"], bulk=True)
+    held, finished = ago <= store.size[None], ago > store.open_steps[None]
+    tallies = {
+        "size": store.size,
+        "added": store.cursor.count,
+        "wraps": store.wraps,
+        "episodes": count(held & finished & (step["timestep"] == 0), 0),
+        "terminations": count(held & (step["end"] == TERMINATED), 0),
+        "truncations": count(held & (step["end"] == TRUNCATED), 0),
         "held": held.T,
-        "reward": row["reward"].swapaxes(0, 1) if "reward" in row else None,
+        "reward": step["reward"].swapaxes(0, 1) if "reward" in step else None,
     }
+    for part in parts.all:
+        tallies |= part._counts(state.own(part))
+    return place.join(tallies)
 
 
 def summarise(tallies: dict[str, Any], nbytes: int) -> Stats:
@@ -137,18 +138,13 @@ def summarise(tallies: dict[str, Any], nbytes: int) -> Stats:
     tallies = jax.device_get(tallies)
     held, reward = tallies.pop("held"), tallies.pop("reward")
     sums = {name: int(x.sum(dtype=np.int64)) for name, x in tallies.items()}
+    sums["added"] += sums.pop("wraps") << 32
     return Stats(
-        size=sums["size"],
         capacity=held.size,
-        added=sums["count"] + (sums["wraps"] << 32),
-        episodes=sums["episodes"],
-        terminated_fraction=sums["terminated"] / max(sums["size"], 1),
+        terminated_fraction=sums["terminations"] / max(sums["size"], 1),
         nbytes=nbytes,
         reward_histogram={} if reward is None else _histogram(reward[held].astype(np.float64)),
-        ignored_priorities=sums["ignored"],
-        ignored_observations=sums["unsound"],
-        terminations=sums["terminated"],
-        truncations=sums["truncated"],
+        **{"ignored_priorities": 0} | sums,
     )
 
 

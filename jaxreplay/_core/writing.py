@@ -1,6 +1,5 @@
-"""The programs that change a state. Their arguments are already checked."""
+"""The programs that change a state."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,64 +7,66 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._arrays.indexing import as_bits, count, from_bits, iota, running_sum, take
+from jaxreplay._arrays.indexing import count, iota, running_sum, take
 from jaxreplay._core import memory
+from jaxreplay._core.program import Parts, Place, program
 from jaxreplay._core.state import State
-from jaxreplay._options import return_to_go
-from jaxreplay._options.hooks import EpisodeHook
+from jaxreplay._parts.part import Write
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import anchors
 from jaxreplay._store.anchors import Anchors
-from jaxreplay._store.store import StoreState
-from jaxreplay._xla import after, vary_like
-
-Hooks = tuple[EpisodeHook, ...]
+from jaxreplay._store.store import Store
+from jaxreplay._xla import after, as_bits, from_bits, vary_like
 
 # `extend` writes blocks of about this size, which bounds its scratch memory.
 _BLOCK_BYTES = 2**21
 
 
-def _run_hooks(state: State, hooks: Hooks, now: StoreState, pending: Array) -> StoreState:
-    """Runs the hooks where the `pending` newest steps, one episode, are no longer open."""
-    steps = jnp.where(now.progress.is_open, 0, jnp.minimum(pending, now.size))
-    for hook in hooks:
-        now = hook._run(state.layout.store, now, steps)
-    return now
+def _ended(parts: Parts, store: Store, episode: Array) -> Store:
+    """Tells the options where the `episode` newest steps are no longer open."""
+    steps = jnp.where(store.progress.is_open, 0, jnp.minimum(episode, store.size))
+    for option in parts.options:
+        store = option._on_episode_end(store, steps)
+    return store
+
+
+def catch_up(parts: Parts, state: State, store: Store, write: Write) -> tuple[State, Store]:
+    for option in parts.options:
+        own, store = option._on_write(state.own(option), store, write)
+        state = state.with_own(option, own)
+    return state, store
 
 
 def _advance(
-    state: State, cut: Array | None, steps: Step | None, added: Array, decay: Any, hooks: Hooks
+    parts: Parts, state: State, cut: tuple[Array, Array] | None, steps: Step | None, added: Array
 ) -> State:
-    """Cuts episodes, appends `added[e]` of `[T, E]` steps, and lets every option catch up.
-
-    With hooks `T` is 1, so that each sees its episode before later steps overwrite it.
-    """
-    layout, store, now = state.layout, state.layout.store, state.store
-    length = 0 if steps is None else len(jax.tree.leaves(steps)[0])
-    pending = now.progress.open_steps(now.size)
+    """Every write: cuts episodes, appends `added[e]` of `[T, E]` steps, and tells the parts."""
+    old = store = state.store
     if cut is not None:
-        now = _run_hooks(state, hooks, store.cut(now, cut), pending)
-    after_cut = now
+        store = _ended(parts, store.cut(*cut), store.open_steps)
+    after_cut, length = store, 0 if steps is None else len(jax.tree.leaves(steps)[0])
     if steps is not None:
-        steps = layout.frames._newest(steps, 2) if layout.frames else steps
-        episode = now.progress.open_steps(now.size) + added
-        now = _run_hooks(state, hooks, store.append(now, steps, added), episode)
-        state = state.observed(steps.obs, iota((length, len(added))) < added[None])
-    if store.has_returns:
-        now = return_to_go.fill(store, now, pending + added, decay, length * len(added))
+        for option in parts.options:
+            steps = option._prepare(steps)
+        store = _ended(parts, store.append(steps, added), store.open_steps + added)
+    live = iota((length, len(added))) < added[None]
+    state, store = catch_up(parts, state, store, Write(steps, live, old.open_steps + added))
 
-    now, priorities = anchors.refresh(store, now), state.priorities
-    if priorities is not None and (rule := layout.prioritised):
-        old = state.anchors(rule).span
-        old = old._replace(count=after(old.count, steps, cut))
-        settled = Anchors(store, after_cut, rule).cursor.count
-        priorities = priorities.follow(old, settled, Anchors(store, now, rule), length)
-    return state.replace(store=now, priorities=priorities)
+    store = anchors.refresh(store)
+    for sampler in parts.samplers:
+        if (own := state.own(sampler)) is not None:
+            span, now = Anchors(old)._span, Anchors(store)
+            span = span._replace(count=after(span.count, steps, cut))
+            new = sampler.observe(own, now, anchors.change(span, after_cut, now, length))
+            state = state.with_own(sampler, sampler._checked("observe", own, new))
+    return state.replace(store)
 
 
-def _append(state: State, steps: Step, added: Array, decay: Any, hooks: Hooks) -> State:
-    cut = None if steps.first is None else after(steps.first[0] & (added > 0), steps)
-    return _advance(state, cut, steps, added, decay, hooks)
+def _append(parts: Parts, state: State, steps: Step, added: Array) -> State:
+    if steps.first is None:
+        return _advance(parts, state, None, steps, added)
+    mask = after(steps.first[0] & (added > 0), steps)
+    return _advance(parts, state, (mask, jnp.zeros_like(mask)), steps, added)
 
 
 def _with_env_axis(state: State, tree: Any, axis: int) -> Any:
@@ -75,21 +76,22 @@ def _with_env_axis(state: State, tree: Any, axis: int) -> Any:
     return jax.tree.map(lambda x: jnp.expand_dims(x, axis), tree)
 
 
-@functools.partial(jax.jit, static_argnames="hooks", inline=True)
-def add(state: State, step: Step, mask: Array | None, decay: Any, hooks: Hooks) -> State:
+@program(0, 0)
+def add(place: Place, parts: Parts, state: State, step: Step, mask: Array | None) -> State:
     step, mask = _with_env_axis(state, (step, mask), 0)
     added = jnp.ones_like(state.store.size) if mask is None else mask.astype(jnp.int32)
-    return _append(state, jax.tree.map(lambda x: x[None], step), added, decay, hooks)
+    return _append(parts, state, jax.tree.map(lambda x: x[None], step), added)
 
 
-@functools.partial(jax.jit, static_argnames="hooks", inline=True)
-def extend(state: State, steps: Step, mask: Array | None, decay: Any, hooks: Hooks) -> State:
+@program(1, 1)
+def extend(place: Place, parts: Parts, state: State, steps: Step, mask: Array | None) -> State:
     steps, mask = _with_env_axis(state, (steps, mask), 1)
     length, num_envs = jax.tree.leaves(steps)[0].shape[:2]
     if length == 0:
         return state
     nbytes = memory.nbytes(steps) + 16 * length * num_envs
-    blocks = length if hooks else min(length, math.ceil(nbytes / _BLOCK_BYTES))
+    blocks = max(nbytes / _BLOCK_BYTES, length / state.layout.longest_write)
+    blocks = min(length, math.ceil(blocks))
     block = math.ceil(length / blocks)
 
     total = jnp.full(num_envs, length, jnp.int32) if mask is None else count(mask, 0)
@@ -109,51 +111,61 @@ def extend(state: State, steps: Step, mask: Array | None, decay: Any, hooks: Hoo
         else:
             part = bits if blocks == 1 else jax.tree.map(lambda x: take(x, t), bits)
         added = jnp.clip(total - start, 0, block)
-        return _append(state, from_bits(part, steps), added, decay, hooks)
+        return _append(parts, state, from_bits(part, steps), added)
 
     if blocks == 1:
         return write(0, state)
     return lax.fori_loop(0, math.ceil(length / block), write, vary_like(state, steps, mask))
 
 
-@functools.partial(jax.jit, static_argnames="hooks", inline=True)
-def end_episodes(state: State, mask: Array | None, decay: Any, hooks: Hooks) -> State:
-    nothing = jnp.zeros_like(state.store.size)
-    cut = nothing == 0 if mask is None else mask.reshape(nothing.shape)
-    return _advance(state, cut, None, nothing, decay, hooks)
+@program(0, 0)
+def end_episodes(
+    place: Place, parts: Parts, state: State, mask: Array | None, terminated: Array
+) -> State:
+    mask, terminated = _with_env_axis(state, (mask, terminated), 0)
+    cut = jnp.ones_like(terminated) if mask is None else mask, terminated
+    return _advance(parts, state, cut, None, jnp.zeros_like(state.store.size))
 
 
-@functools.partial(jax.jit, static_argnames="keep_stats", inline=True)
-def clear(state: State, keep_stats: bool) -> State:
-    store, priorities = state.layout.store, state.priorities
-    now = anchors.refresh(store, store.clear(state.store))
-    if priorities is not None:
-        priorities = priorities._replace(tree=jax.tree.map(jnp.zeros_like, priorities.tree))
+@program()
+def clear(place: Place, parts: Parts, state: State, *, keep_stats: bool) -> State:
+    store = anchors.refresh(state.store.clear())
     if not keep_stats:
-        now = now._replace(progress=now.progress.without_stats())
-        names = ("moments", "ignored_observations")
-        state = state.replace(
-            **jax.tree.map(jnp.zeros_like, {n: getattr(state.parts, n) for n in names})
-        )
-    return state.replace(store=now, priorities=priorities)
+        store = store.replace(progress=store.progress.without_stats())
+    for part in parts.all:
+        state = state.with_own(part, part._clear(state.own(part), store, keep_stats))
+    return state.replace(store)
 
 
-@functools.partial(jax.jit, inline=True)
-def write(state: State, id: StepId, values: dict[str, Any]) -> State:
-    store = state.layout.store
-    held = store.holds(state.store, id).ravel()
-    # Backends differ on which of two writes to one slot wins, so all but the last are dropped.
-    slot = store.ring.only(held, store.ring.slot(state.store.cursor, *id).ravel())
-    slot, order = lax.sort((slot, iota(slot.shape)), num_keys=2)
-    is_last = jnp.ones_like(held).at[order[:-1]].set(slot[:-1] != slot[1:], unique_indices=True)
-    mask = (held & is_last).reshape(id.env.shape)
-    writes = None if state.writes is None else state.writes + 1
-    return state.replace(store=store.overwrite(state.store, id, mask, values), writes=writes)
+@program("as ids", "as ids")
+def write(place: Place, parts: Parts, state: State, id: StepId, values: dict[str, Any]) -> State:
+    def update(state: State, id: StepId, values: dict[str, Any]) -> State:
+        store = state.store
+        held = store.holds(id).ravel()
+        # Backends differ on which of two writes to one slot wins, so all but the last are dropped.
+        slot = jnp.where(held, store.layout.ring.slot(store.cursor, *id).ravel(), -1)
+        slot, order = lax.sort((slot, iota(slot.shape)), num_keys=2)
+        is_last = jnp.ones_like(held).at[order[:-1]].set(slot[:-1] != slot[1:], unique_indices=True)
+        return state.replace(store.overwrite(id, (held & is_last).reshape(id.env.shape), values))
+
+    state = place.tell(update, state, id, values)
+    return state.replace(writes=state.entries["writes"] + 1) if state.layout.schema.plain else state
 
 
-@functools.partial(jax.jit, inline=True)
-def update_priorities(state: State, anchor: StepId, values: Array, alpha: Any, eps: Any) -> State:
-    assert state.priorities is not None and state.layout.prioritised is not None
-    anchor, values = jax.tree.map(jnp.ravel, (anchor, values))
-    anchors = state.anchors(state.layout.prioritised)
-    return state.replace(priorities=state.priorities.update(anchors, anchor, values, alpha, eps))
+@program("as ids", "as ids")
+def update_priorities(
+    place: Place, parts: Parts, state: State, anchor: StepId, values: Array
+) -> State:
+    sampler: Any = parts.samplers[-1]
+
+    def update(own: Any, anchor: StepId, values: Array) -> Any:
+        return sampler._update(own, state.store, *jax.tree.map(jnp.ravel, (anchor, values)))
+
+    own = place.tell(update, state.own(sampler), anchor, values)
+    return state.with_own(sampler, sampler._agree(own, place.max, reset=False))
+
+
+@program()
+def reset_largest_priority(place: Place, parts: Parts, state: State) -> State:
+    sampler: Any = parts.samplers[-1]
+    return state.with_own(sampler, sampler._agree(state.own(sampler), place.max, reset=True))

@@ -1,7 +1,7 @@
 """Observations stored once, and stacked as they are read."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,18 @@ from jax import Array
 from jax.tree_util import keystr
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import blank_unless, iota
-from jaxreplay._config import Config
+from jaxreplay._arrays.indexing import (
+    blank_unless,
+    iota,
+)
+from jaxreplay._parts.part import Option
 from jaxreplay._step import PyTree, Step
 from jaxreplay._store.casting import Leaf
-from jaxreplay._store.reader import FrameSource
+from jaxreplay._store.layout import Layout
 from jaxreplay._store.schema import Field, Schema
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Frames(Config):
+class Frames(Option):
     """Stores each observation once, and can return stacks of the last few.
 
     A recorded `next_obs` still comes back exactly, also at an episode's end; inside an episode it
@@ -65,10 +67,9 @@ class Frames(Config):
         """The stack's axis counted from the end, where batch axes do not move it."""
         return self.axis if self.axis < 0 else self.axis - frame_ndim - 1
 
-    def _stored(self, given: Schema) -> Schema:
-        """The schema of what is kept of steps like `given`."""
-        given.require("Frames", "obs")
-        obs, leaves = given.fields["obs"], []
+    def _arrange(self, layout: Layout) -> Layout:
+        layout.given.require("Frames", "obs")
+        obs, leaves = layout.given.fields["obs"], []
         for path, leaf in zip(obs.paths, obs.leaves, strict=True):
             shape, ndim = list(leaf.shape), len(leaf.shape) + (not self.stacked_input)
             fits = -ndim <= self.axis < ndim
@@ -78,41 +79,41 @@ class Frames(Config):
                     "and stack to the position and size of the stack's axis."
                 )
             leaves.append(Leaf(tuple(shape), leaf.dtype))
-        return _with_obs(given, leaves)
+        return layout.replace(
+            schema=_with_obs(layout.given, leaves),
+            stack=self.stack,
+            stack_axis=self.axis,
+            min_timestep=self._history if self.pad is None else 0,
+            shares_frames="next_obs" in layout.given.fields,
+        )
 
     def _given(self, stored: Schema) -> Schema:
-        """The inverse of `_stored`."""
+        """The schema of the steps of which `stored` is kept."""
         stored.require("Frames", "obs")
         if not self.stacked_input:
             return stored
         leaves = stored.fields["obs"].leaves
-        return _with_obs(stored, [Leaf(self._shape(x.shape, self.stack), x.dtype) for x in leaves])
+        return _with_obs(stored, [x.stacked(self.axis, self.stack) for x in leaves])
 
-    def _shape(self, frame: tuple[int, ...], size: Any) -> tuple[int, ...]:
-        """A frame's shape, with `size` where the stack's axis goes."""
-        axis = self.axis % (len(frame) + 1)
-        return (*frame[:axis], size, *frame[axis:])
-
-    def _newest(self, steps: Step, leading: int) -> Step:
-        """Drops what the env repeats in its stacks."""
+    def _prepare(self, steps: Step) -> Step:
         if not self.stacked_input:
             return steps
 
         def newest(x: Array) -> Array:
-            return jnp.moveaxis(x, self._stack_axis(x.ndim - leading - 1), 0)[-1]
+            return jnp.moveaxis(x, self._stack_axis(x.ndim - 3), 0)[-1]
 
         obs, next_obs = jax.tree.map(newest, (steps.obs, steps.next_obs))
         return steps.replace(obs=obs, next_obs=next_obs)
 
-    def _stacked(self, frames: FrameSource, timestep: Array) -> PyTree:
+    def _present(self, own: None, layout: Layout, obs: PyTree, timestep: Array) -> PyTree:
         if self.stack is None:
-            return frames(None)
-        back = self._history - iota((*timestep.shape, self.stack), -1)
-        stacks = frames(jnp.minimum(back, timestep[..., None]))
+            return obs
+        axes = timestep.ndim
         if self.pad == "zero":
-            stacks = blank_unless(back <= timestep[..., None], stacks)
+            back = self._history - iota((*timestep.shape, self.stack), -1)
+            obs = blank_unless(back <= timestep[..., None], obs)
         return jax.tree.map(
-            lambda x: jnp.moveaxis(x, timestep.ndim, self._stack_axis(x.ndim - back.ndim)), stacks
+            lambda x: jnp.moveaxis(x, axes, self._stack_axis(x.ndim - axes - 1)), obs
         )
 
 

@@ -1,6 +1,5 @@
 """Functions that rewrite an episode when it finishes."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +9,21 @@ from jax import Array
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.control import for_each_item
-from jaxreplay._arrays.indexing import iota, take, unsigned, zero_unless
-from jaxreplay._config import Config
+from jaxreplay._arrays.indexing import iota, take, zero_unless
+from jaxreplay._parts.part import Option
+from jaxreplay._parts.reader import Reader
 from jaxreplay._step import Step, StepId, run_from
-from jaxreplay._store.reader import Reader
+from jaxreplay._store.layout import Layout
 from jaxreplay._store.schema import Schema
-from jaxreplay._store.store import Store, StoreState
-from jaxreplay._store.table import Arrays
+from jaxreplay._store.store import Store
+from jaxreplay._store.table import Sheets
 from jaxreplay._xla import after
 
 WRITABLE = ("reward", "action", "extras")
 _STEPS_AT_ONCE = 512
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class EpisodeHook(Config):
+class EpisodeHook(Option):
     """Rewrites `reward`, `action` or `extras` of an episode when it ends or is cut.
 
     Attributes:
@@ -66,8 +65,9 @@ class EpisodeHook(Config):
             if field in schema.fields
         }
 
-    def _check(self, schema: Schema) -> None:
-        """Traces `fn` once, so that a wrong one fails at `init`."""
+    def _arrange(self, layout: Layout) -> Layout:
+        schema = layout.schema
+        schema.require("on_episode_end", "obs")
 
         def trace() -> None:
             mask = jnp.zeros(self.max_length, bool)
@@ -75,26 +75,25 @@ class EpisodeHook(Config):
             flags = dict.fromkeys({"terminated", "truncated", *schema.required_flags}, mask)
             self._changes(schema, Step(**fields, **flags), mask)
 
-        jax.eval_shape(trace)
+        jax.eval_shape(trace)  # So that a wrong `fn` fails at `init`.
+        # Step by step, so that it sees its episode before later steps overwrite it.
+        return layout.replace(finished_only=True, longest_write=1)
 
-    def _run(self, store: Store, state: StoreState, steps: Array) -> StoreState:
-        """Runs on the `steps[e]` newest steps of each env that has any."""
+    def _on_episode_end(self, store: Store, steps: Array) -> Store:
         steps = jnp.minimum(steps, self.max_length)
-        first = state.cursor.count - unsigned(steps)
+        first = store.ago(steps).step
 
-        def visit(arrays: Arrays, env: Array, _: Array, live: Array) -> Arrays:
-            now = state.with_steps(arrays)
-            id, reader = (
+        def visit(sheets: Sheets, env: Array, _: Array, live: Array) -> Sheets:
+            now, id = (
+                store.with_steps(sheets),
                 run_from(StepId(env, take(first, env)), self.max_length),
-                Reader(store, now),
             )
             mask = iota(id.env.shape, 1) < take(steps, env)[:, None]
-            episodes = zero_unless(mask, reader.steps(reader.row(id)))
-            values = jax.vmap(lambda *x: self._changes(store.schema, *x))(episodes, mask)
-            return store.overwrite(now, id, mask & live[:, None], values).arrays["steps"]
+            episodes = zero_unless(mask, Reader(now).at(id, raw=True).data)
+            values = jax.vmap(lambda *x: self._changes(store.layout.schema, *x))(episodes, mask)
+            return now.overwrite(id, mask & live[:, None], values).tables["steps"]
 
-        chunk = max(1, min(store.ring.num_envs, _STEPS_AT_ONCE // self.max_length))
-        arrays, done = for_each_item(
-            (steps > 0).astype(jnp.int32), chunk, visit, state.arrays["steps"]
-        )
-        return state.with_steps(arrays)._replace(size=after(state.size, done))
+        chunk = max(1, min(len(steps), _STEPS_AT_ONCE // self.max_length))
+        ended = (steps > 0).astype(jnp.int32)
+        sheets, done = for_each_item(ended, chunk, visit, store.tables["steps"])
+        return store.with_steps(sheets).replace(size=after(store.size, done))

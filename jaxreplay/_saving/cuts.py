@@ -6,8 +6,8 @@ that they share as few chunks as envs in lockstep would.
 
 import numpy as np
 
-from jaxreplay._core.state import Layout
 from jaxreplay._saving.chunk import Chunk
+from jaxreplay._store.layout import Layout
 
 _SMALL_CHUNK, _LARGE_CHUNK = 2**16, 2**23  # bytes
 _FEW_CHUNKS, _MOST_CHUNKS = 32, 128
@@ -15,7 +15,7 @@ _FEW_CHUNKS, _MOST_CHUNKS = 32, 128
 
 def chunk_length(layout: Layout) -> int:
     """Steps of each env in a chunk: a small share of the ring, in few files of a fair size."""
-    ring, leaves = layout.store.ring, [x for _, f in layout.store.schema.recorded for x in f.leaves]
+    ring, leaves = layout.ring, [x for _, f in layout.schema.recorded for x in f.leaves]
     row = ring.num_envs * (32 + sum(leaf.nbytes for leaf in leaves))
     length = min(max(ring.capacity // _FEW_CHUNKS, _SMALL_CHUNK // row), _LARGE_CHUNK // row)
     return min(max(length, -(-ring.capacity // _MOST_CHUNKS)), ring.capacity)

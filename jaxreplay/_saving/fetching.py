@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxreplay._arrays.indexing import is_key
 from jaxreplay._core import snapshot
+from jaxreplay._core.program import Parts
 from jaxreplay._core.state import State
 from jaxreplay._saving import description
 from jaxreplay._saving.chunk import Chunk, Tensors
@@ -20,40 +21,43 @@ from jaxreplay._step import StepId
 _POSITION, *_ROUNDS = map(np.uint32, (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F))
 
 
-def _leaves(state: State, id: StepId) -> dict[str, Array]:
-    schema = state.layout.store.schema
+Source = tuple[Parts, State]
+
+
+def _leaves(source: Source, id: StepId) -> dict[str, Array]:
+    schema = source[1].layout.schema
     return {
         name: x
-        for field, tree in snapshot.steps(state, id).items()
+        for field, tree in snapshot.steps(*source, id).items()
         for name, x in zip(schema.names(field), jax.tree.leaves(tree), strict=True)
     }
 
 
-def tensors(state: State, first_env: int, chunk: Chunk, length: int) -> Tensors:
+def tensors(source: Source, first_env: int, chunk: Chunk, length: int) -> Tensors:
     """The rows of `chunk`, from a part that starts at `first_env`. No env has over `length`."""
     env, number = chunk.ids
     spare = (0, length * len(chunk.count) - len(env))  # One shape compiles once.
     id = StepId(
         np.pad(env - first_env, spare).astype(np.int32), np.pad(number, spare).astype(np.uint32)
     )
-    return {name: description.to_tensor(x)[: len(env)] for name, x in _leaves(state, id).items()}
+    return {name: description.to_tensor(x)[: len(env)] for name, x in _leaves(source, id).items()}
 
 
-def fingerprints(state: State, chunk: Chunk, length: int) -> Callable[[], dict[str, str]]:
+def fingerprints(source: Source, chunk: Chunk, length: int) -> Callable[[], dict[str, str]]:
     """Sets the device to work. The function returned waits for 64 bits of each tensor."""
     start, count = chunk.start.astype(np.uint32), chunk.count.astype(np.uint32)
-    sums = _sums(state, start, count, length)
+    sums = _sums(source, start, count, length)
     return lambda: {name: "{:08x}{:08x}".format(*x) for name, x in jax.device_get(sums).items()}
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _sums(state: State, start: Array, count: Array, length: int) -> dict[str, Array]:
+def _sums(source: Source, start: Array, count: Array, length: int) -> dict[str, Array]:
     shape = (length, len(start))
     t, env = lax.broadcasted_iota(jnp.uint32, shape, 0), lax.broadcasted_iota(jnp.int32, shape, 1)
     live = (t < count[None]).ravel()
     return {
         name: _mixed_sums(_words(x.reshape(t.size, *x.shape[2:])), live)
-        for name, x in _leaves(state, StepId(env, start[None] + t)).items()
+        for name, x in _leaves(source, StepId(env, start[None] + t)).items()
     }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,14 +12,15 @@ import numpy as np
 from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._core import snapshot
-from jaxreplay._core.state import Layout, State
-from jaxreplay._drawing.prioritised import LARGEST, SMALLEST
+from jaxreplay._core.state import State
+from jaxreplay._parts import part
 from jaxreplay._saving import cuts, description, parts
 from jaxreplay._saving.chunk import Chunk, Tensors, same_rows
 from jaxreplay._saving.folder import Folder
 from jaxreplay._saving.saved import Saved
 from jaxreplay._sharded.buffer import ShardedBuffer
-from jaxreplay._step import PyTree
+from jaxreplay._step import PyTree, StepId
+from jaxreplay._store.layout import Layout
 from jaxreplay._store.schema import Schema
 
 _ATTEMPTS = 20
@@ -105,10 +107,10 @@ def _state(
     if given is None:
         given = description.rebuild(saved.manifest["schema"])
         given = local.frames._given(given) if local.frames else given
-    layout = local._plan.layout(given)
-    if leaf := description.difference(saved.manifest["schema"], layout.store.schema):
+    layout = local._layout_for(given)
+    if leaf := description.difference(saved.manifest["schema"], layout.schema):
         raise ValueError(f"The save in {path} has another schema: {leaf}. Use the saved example.")
-    if (num_envs := saved.manifest["num_envs"]) != layout.store.ring.num_envs * shards:
+    if (num_envs := saved.manifest["num_envs"]) != layout.ring.num_envs * shards:
         raise ValueError(
             f"The save in {path} has {num_envs} envs. Use Buffer(num_envs={num_envs})."
         )
@@ -119,36 +121,41 @@ def _state(
 def _part(
     saved: Saved, buffer: Buffer, layout: Layout, shards: int, progress: bool, position: int
 ) -> State:
-    ring, length = layout.store.ring, saved.manifest["chunk_length"]
+    ring, length = layout.ring, saved.manifest["chunk_length"]
     envs = slice(position * ring.num_envs, (position + 1) * ring.num_envs)
     counters = {name: x[envs] for name, x in saved.gathered("env/").items()}
     first = counters["added"] - np.minimum(counters["size"], ring.capacity)
     lag = saved.aligned_lag[envs]
     chunks = list(cuts.chunks_of(envs.start, first, counters["added"], lag, length).values())
-    chain = _Chain(ring.num_envs) if layout.store.shares_frames else None
+    chain = _Chain(ring.num_envs) if layout.shares_frames else None
 
-    state = snapshot.start(layout, counters, first)
+    state = snapshot.start(layout, buffer._parts, counters, first)
     for chunk in parts.shown(chunks, "load", progress):
         tensors = _block(saved, "steps", chunk)
         if chain:
             chain.check(chunk, tensors)
         if saved.manifest["return_to_go"] != buffer.return_to_go:
             tensors.pop("return_to_go", None)
-        block = _fields(layout.store.schema, tensors)
-        state = snapshot.append(state, block, chunk.count.astype(np.int32), buffer._decay)
+        block = _fields(layout.schema, tensors)
+        state = snapshot.append(buffer._parts, state, block, chunk.count.astype(np.int32))
         jax.block_until_ready(state)  # Or blocks would pile up in memory, waiting for their turn.
 
-    totals = _totals(saved, position, shards)
-    if "largest_priority" in totals:
-        totals["largest_priority"] = _rescaled(totals["largest_priority"], saved, buffer)
-    state = snapshot.finish(state, counters, totals)
-    for chunk in chunks if buffer.priority else ():
-        priority = np.zeros((length, ring.num_envs), np.float32)
-        if saved.manifest["alpha"] is not None:
-            priority = _rescaled(_block(saved, "priorities", chunk)["priority"], saved, buffer)
-        start, count = chunk.start.astype(np.uint32), chunk.count.astype(np.int32)
-        state = jax.block_until_ready(snapshot.prioritise(state, start, count, priority))
-    return state
+    def blocks(kind: str | None) -> Iterator[tuple[StepId, np.ndarray, Tensors]]:
+        t, env = np.indices((length, ring.num_envs), np.int32)
+        for chunk in chunks:
+            id = StepId(env, (chunk.start + t).astype(np.uint32))
+            yield id, t < chunk.count, _block(saved, kind, chunk) if kind else {}
+
+    # A part takes over its own totals; if the parts have changed, the first takes them all.
+    totals, mine = saved.gathered("all/"), slice(position, position + 1)
+    largest = {name: x.max(0, keepdims=True) for name, x in totals.items()}
+    for name, x in totals.items():
+        totals[name] = (
+            x[mine] if len(saved.parts) == shards else np.zeros_like(x) if position else x
+        )
+    same = saved.manifest.get("anchors") == parts.anchors_of(buffer)
+    rest = part.Saved(saved.manifest, counters, totals, largest, same, blocks)
+    return snapshot.finish(buffer._parts, state, rest)
 
 
 def _block(saved: Saved, kind: str, wanted: Chunk) -> Tensors:
@@ -202,24 +209,3 @@ def _fields(schema: Schema, tensors: Tensors) -> dict[str, Any]:
         leaves = [tensors.pop(leaf) for leaf in schema.names(name)]
         fields[name] = field.treedef.unflatten(map(description.from_tensor, leaves, field.leaves))
     return fields | tensors
-
-
-def _totals(saved: Saved, position: int, shards: int) -> Tensors:
-    """A part takes over its own totals; if the parts have changed, the first takes them all."""
-    totals = saved.gathered("all/")
-    if len(saved.parts) == shards:
-        return {name: x[position : position + 1] for name, x in totals.items()}
-    shared = ("largest_priority", "writes")
-    return {n: x if position == 0 or n in shared else np.zeros_like(x) for n, x in totals.items()}
-
-
-def _rescaled(priority: np.ndarray, saved: Saved, buffer: Buffer) -> np.ndarray:
-    """Saved priorities under the buffer's own alpha. Zeros, which stand for none, stay."""
-    old = saved.manifest["alpha"]
-    if not buffer.priority or not old or old == buffer.priority.alpha:
-        return priority
-    with np.errstate(over="ignore"):
-        new = np.clip(
-            priority.astype(np.float64) ** (buffer.priority.alpha / old), SMALLEST, LARGEST
-        )
-    return np.where(priority > 0, new, 0).astype(np.float32)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreplay._buffer import Buffer
-from jaxreplay._core.state import State
+from jaxreplay._core.state import State, counter_words
 from jaxreplay._saving.extra import require
 from jaxreplay._sharded.buffer import ShardedBuffer
 
@@ -17,11 +17,16 @@ T = TypeVar("T")
 
 def local_buffer(buffer: Any) -> tuple[Buffer, int]:
     """The buffer of one part, and how many parts there are."""
-    if isinstance(buffer, ShardedBuffer):
-        return buffer._local, buffer._devices
-    if not isinstance(buffer, Buffer):
+    if not isinstance(buffer, Buffer | ShardedBuffer):
         raise TypeError(f"buffer must be a Buffer or a ShardedBuffer, got {type(buffer).__name__}.")
-    return buffer, 1
+    return buffer._local, buffer._devices
+
+
+def anchors_of(buffer: Buffer) -> str:
+    """What decides the anchors of the default view, in words that outlive a release."""
+    frames = buffer.frames and (buffer.frames.stack, buffer.frames.pad)
+    finished = buffer.return_to_go is not None or bool(buffer.on_episode_end)
+    return f"{buffer._views[0]._form}, {frames=}, {finished=}"
 
 
 def split(buffer: Buffer | ShardedBuffer, state: State) -> dict[int, State]:
@@ -35,9 +40,9 @@ def split(buffer: Buffer | ShardedBuffer, state: State) -> dict[int, State]:
             lambda x: next(s.data for s in x.addressable_shards if s.device == device), state
         )
 
-    shards = [shard for shard in state.parts.counters.addressable_shards if shard.replica_id == 0]
+    shards = [shard for shard in state.counters.addressable_shards if shard.replica_id == 0]
     return {
-        (shard.index[0].start or 0) // state.layout.counter_words: on(shard.device)
+        (shard.index[0].start or 0) // counter_words(state.layout): on(shard.device)
         for shard in shards
     }
 

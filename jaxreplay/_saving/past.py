@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxreplay._core.state import State
 from jaxreplay._saving import description, fetching
 from jaxreplay._saving.chunk import Chunk, same_rows
 from jaxreplay._saving.folder import Entry, Folder
@@ -75,7 +74,9 @@ class Past:
             return self._schema.names("obs")
         return self._schema.names("extras") if totals["writes"][0] <= self._saved.writes else []
 
-    def check_values(self, state: State, held: Chunk, rows: set[str], fixed: list[str]) -> None:
+    def check_values(
+        self, source: fetching.Source, held: Chunk, rows: set[str], fixed: list[str]
+    ) -> None:
         """Compares the `held` steps with the files that no fingerprint can speak for.
 
         Those are the files whose rows are not exactly the `rows` of one of the new chunks.
@@ -94,17 +95,17 @@ class Past:
             start, end = (np.clip(x, cut, cut + length) for x in (first, stop))
             if (end > start).any():
                 both = Chunk(low, start, np.maximum(end - start, 0), {})
-                self._compare(entry, both, state, held.first_env, fixed)
+                self._compare(entry, both, source, held.first_env, fixed)
 
     def _compare(
-        self, entry: Entry, wanted: Chunk, state: State, first_env: int, fixed: list[str]
+        self, entry: Entry, wanted: Chunk, source: fetching.Source, first_env: int, fixed: list[str]
     ) -> None:
         assert self._saved is not None
         try:
             old = self._saved.chunk(entry)
         except (FileNotFoundError, ValueError):
             return  # Writing its steps anew mends the save.
-        new = fetching.tensors(state, first_env, wanted, self._saved.manifest["chunk_length"])
+        new = fetching.tensors(source, first_env, wanted, self._saved.manifest["chunk_length"])
         rows = old.rows(*wanted.ids)
         shared = rows >= 0
         self._refuse_changes(

@@ -77,20 +77,23 @@ def save_with_notes(
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
         raise TypeError("state is traced, but save writes files. Call it outside jit and vmap.")
     manifest: dict[str, Any] = {
-        "num_envs": layout.store.ring.num_envs * shards,
+        "num_envs": layout.ring.num_envs * shards,
         "chunk_length": cuts.chunk_length(layout),
-        "return_to_go": local.return_to_go,
-        "alpha": local.priority and local.priority.alpha,
-        "schema": description.describe(layout.store.schema),
+        "anchors": parts.anchors_of(local),
+        "return_to_go": None,
+        "alpha": None,
+        "schema": description.describe(layout.schema),
         "notes": notes,
     }
+    for part in local._parts.all:
+        manifest |= part._settings()
 
     def write() -> list[Entry]:
         if not leads:
             folder.storage.create()
-        past = Past(folder, layout.store.schema, manifest["num_envs"], overwrite, verify)
+        past = Past(folder, layout.schema, manifest["num_envs"], overwrite, verify)
         own = parts.split(buffer, state).items()
-        return [entry for at, part in own for entry in _part(draft, past, at, part, progress)]
+        return [e for at, one in own for e in _part(draft, past, at, (local._parts, one), progress)]
 
     # NaN and infinity are data here: a return that is not known yet is NaN.
     with jax.debug_nans(False), jax.debug_infs(False), drafting(folder, _interrupts()) as draft:
@@ -108,19 +111,21 @@ def _interrupts() -> bool:
     return sum(frame.f_code is save_with_notes.__code__ for frame, _ in stack) > 1
 
 
-def _part(draft: Draft, past: Past, position: int, state: State, progress: bool) -> list[Entry]:
+def _part(
+    draft: Draft, past: Past, position: int, source: fetching.Source, progress: bool
+) -> list[Entry]:
     """Writes the files of one part, except those of the last save that still hold."""
-    counters, totals = snapshot.counters(state), snapshot.totals(state)
-    added, length = counters["added"], cuts.chunk_length(state.layout)
+    counters, totals = snapshot.counters_and_totals(*source)
+    added, length = counters["added"], cuts.chunk_length(source[1].layout)
     envs = range(position * len(added), (position + 1) * len(added))
     held = Chunk(envs.start, added - counters["size"], counters["size"], {})
     lag = cuts.choose_lag(held.start, added, past.lag(envs), length)
     chunks = cuts.chunks_of(envs.start, held.start, added, lag, length)
     fixed = past.check_counts(envs, added, totals)
-    past.check_values(state, held, {chunk.fingerprint for chunk in chunks.values()}, fixed)
+    past.check_values(source, held, {chunk.fingerprint for chunk in chunks.values()}, fixed)
 
     def fetch(chunk: Chunk) -> dict[str, Tensors]:
-        return _by_kind(fetching.tensors(state, envs.start, chunk, length))
+        return _by_kind(fetching.tensors(source, envs.start, chunk, length))
 
     tensors = {f"env/{name}": x for name, x in counters.items()}
     tensors |= {f"all/{name}": x for name, x in totals.items()}
@@ -129,7 +134,7 @@ def _part(draft: Draft, past: Past, position: int, state: State, progress: bool)
     place = {"envs": [envs.start, envs.stop]}
     entries = [draft.write(f"envs-{envs.start}", tensors) | {"kind": "envs"} | place | facts]
     # The device works one chunk ahead. Further ahead, each chunk would hold scratch memory.
-    upcoming = (fetching.fingerprints(state, chunk, length) for chunk in chunks.values())
+    upcoming = (fetching.fingerprints(source, chunk, length) for chunk in chunks.values())
     pending = next(upcoming, None)
     for index, chunk in parts.shown(list(chunks.items()), "save", progress):
         assert pending is not None

@@ -5,7 +5,7 @@ two: no other thread, and no signal handler, whether it raises or uses the buffe
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -18,12 +18,8 @@ T = TypeVar("T")
 
 INSIDE_JIT = (
     "A StatefulBuffer cannot be used inside jit, scan or cond, which would run the call once, "
-    "while tracing. Call it outside and pass the batch in, or use a Buffer."
+    "while tracing. Call it outside and pass the batch in, or use its method jit."
 )
-
-
-class _NotCompiled(Exception):
-    """Leaves a change before it has begun, so that compiling is not done with signals held."""
 
 
 def refuse_tracing(result: Any) -> None:
@@ -37,28 +33,26 @@ class Owner:
     def __init__(self, state: State) -> None:
         self.lock = threading.RLock()  # Re-entrant, for signal handlers.
         self._state, self._freed = state, None
-        self._compiled: set[tuple[Any, Hashable]] = set()
+        self._running = False
 
     def change(self, work: Callable[[], T]) -> T:
         """Runs `work`, which must alter nothing before its `run`, as one step."""
         with self.lock:
-            while True:
-                try:
-                    return uninterrupted(work)
-                except _NotCompiled as first_time:
-                    program, form, args, static = first_time.args
-                program.lower(self.state, *args, **static).compile()
-                self._compiled.add((program, form))
+            if self._running:  # Only a function that is being traced can get here then.
+                raise TypeError(INSIDE_JIT)
+            return uninterrupted(work)
 
-    def run(self, program: Any, form: Hashable, *args: Any, **static: Any) -> Any:
-        """Inside `change`: donates the state to a program that returns the new one and a result.
-
-        Calls whose arguments have the same `form` share one compilation.
-        """
-        if (program, form) not in self._compiled:
-            raise _NotCompiled(program, form, args, static)
-        new, result = program(self.state, *args, **static)
-        refuse_tracing(new.parts.counters)
+    def run(self, program: Any, *args: Any, **kwargs: Any) -> Any:
+        """Inside `change`: gives the state to a program that returns the new one and a result."""
+        try:
+            self._running = True
+            new, result = program(self.state, *args, **kwargs)
+        except BaseException:
+            program.clear_cache()  # Or JAX would take its slow path for these arguments for good.
+            raise
+        finally:
+            self._running = False
+        refuse_tracing(new.counters)
         self._state = new
         return result
 
@@ -74,13 +68,13 @@ class Owner:
 
     def free_tables(self) -> None:
         """Inside `change`, if no step is held: gives up their memory until it is next needed."""
-        tables = self.state.parts.tables
+        tables = self.state.entries["tables"]
         self._freed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tables)
         self._state = self._state.replace(tables=None)
 
     def _allocate(self) -> None:
         if self._freed is not None:
-            device = self._state.parts.counters.device
+            device = self._state.counters.device
             with jax.ensure_compile_time_eval():
                 tables = jax.tree.map(lambda x: jnp.zeros_like(x, device=device), self._freed)
             self.take_over(self._state.replace(tables=tables))

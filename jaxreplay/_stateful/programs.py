@@ -1,6 +1,7 @@
-"""The compiled calls of a `StatefulBuffer`."""
+"""The compiled calls of a `StatefulBuffer`. Those that donate return the state and a result."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,69 +9,137 @@ import jax
 from jax import Array, lax
 
 from jaxreplay._arrays.indexing import signed
+from jaxreplay._arrays.random import as_key, key_words
 from jaxreplay._buffer import Buffer
 from jaxreplay._core import reading, writing
+from jaxreplay._core.program import Program
 from jaxreplay._core.state import State
+from jaxreplay._methods import Methods
+from jaxreplay._parts.sampler import Sampler
+from jaxreplay._parts.view import View
 from jaxreplay._sample import Sample
-from jaxreplay._stateful.staging import Packing
-from jaxreplay._views.view import View
+from jaxreplay._stateful.signals import interruptible
+from jaxreplay._stateful.staging import HEADER, Packing
+from jaxreplay._xla import ordering_options
+
+Chosen = tuple[View, Sampler] | None
+"""`None` stands for the buffer's own, which are then constants and need no transfer."""
 
 
-class Request(NamedTuple):
-    batch_size: int
-    source: reading.Source
+def after_adds(buffer: Methods, packing: Packing, cuts: bool, fn: Callable[..., Any]) -> Any:
+    """Adds the waiting steps, and then runs `fn`. One array has their number, the key and them."""
+
+    @functools.wraps(fn)
+    def program(state: State, words: Array, /, *args: Any, **kwargs: Any) -> tuple[State, Any]:
+        staged = words[HEADER:].reshape(-1, packing.width)
+
+        # One add after another, so that results do not depend on when the steps were sent.
+        def add(index: Any, state: State) -> State:
+            return buffer._run(writing.add, state, *packing.unpack(staged[index], cuts))
+
+        with interruptible():
+            state = (
+                add(0, state)
+                if len(staged) == 1
+                else lax.fori_loop(0, signed(words[0]), add, state)
+            )
+            returned = fn(state, as_key(words[1:HEADER]), *args, **kwargs)
+        if not (
+            isinstance(returned, tuple) and len(returned) == 2 and type(returned[0]) is type(state)
+        ):
+            raise TypeError(
+                "fn must return (state, result), with the state that it was given or one that the "
+                f"buffer's methods made of it; got {jax.tree.structure(returned)}."
+            )
+        return returned[0], returned[1]
+
+    return program
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def draw(state: State, key: Array, request: Request, view: View, beta: Any) -> tuple[Sample, Array]:
+def _draw(
+    buffer: Methods, state: State, key: Array, chosen: Chosen, beta: Any, size: int
+) -> tuple[Sample[Any], Array]:
     """A batch, and how many anchors there were."""
-    batch = reading.sample(state, key, request.batch_size, view, request.source, beta)
-    return batch, reading.num_anchors(state, request.source.rule)
+    view, sampler = chosen or buffer._choose(state)
+    beta = getattr(sampler, "beta", None) if beta is None else beta
+    batch = buffer._run(reading.sample, state, key_words(key), view, sampler, beta, size=size)
+    return batch, buffer._run(reading.num_anchors, state, rule=view.rule())
 
 
 @functools.lru_cache(maxsize=64)
-def advance(buffer: Buffer, packing: Packing, cuts: bool, request: Request | None) -> Any:
-    """Adds the waiting steps, and then makes any draw. One array has their number, key and rows."""
-
-    def program(state: State, words: Array, view: View | None, beta: Any) -> tuple[State, Any]:
-        rows = words[5:].reshape(-1, packing.cells[-1][1].stop)
-
-        # One add after another, so that results do not depend on when the steps were sent.
-        def add(row: Any, state: State) -> State:
-            step, mask = packing.unpack(rows[row], cuts)
-            return writing.add(state, step, mask, buffer._decay, buffer.on_episode_end)
-
-        state = add(0, state) if len(rows) == 1 else lax.fori_loop(0, signed(words[0]), add, state)
-        return state, request and draw(state, words[1:5], request, view, beta)
-
-    return jax.jit(program, donate_argnums=0)
+def draw(buffer: Methods) -> Any:
+    return jax.jit(functools.partial(_draw, buffer), static_argnums=4)
 
 
-@functools.cache
-def update(program: Callable[..., State], static: tuple[str, ...]) -> Any:
-    def with_no_result(*args: Any, **kwargs: Any) -> tuple[State, None]:
-        return program(*args, **kwargs), None
+@functools.lru_cache(maxsize=64)
+def advance(buffer: Methods, packing: Packing, cuts: bool) -> Any:
+    """Adds the waiting steps, and for a `size` also draws."""
 
-    return jax.jit(with_no_result, static_argnames=static, donate_argnums=0)
+    def advance(state: State, key: Array, chosen: Chosen, beta: Any, size: int | None) -> Any:
+        return state, size and _draw(buffer, state, key, chosen, beta, size)
+
+    return jax.jit(after_adds(buffer, packing, cuts, advance), donate_argnums=0, static_argnums=4)
+
+
+@functools.lru_cache(maxsize=256)
+def update(buffer: Methods, program: Program) -> Any:
+    def update(state: State, *args: Any, **static: Any) -> tuple[State, None]:
+        with interruptible():
+            return buffer._run(program, state, *args, **static), None
+
+    return jax.jit(update, static_argnames=program.static, donate_argnums=0)
+
+
+def jit_options(fn: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Moves the positions in options for `jax.jit` past the state and the key."""
+    options, names = dict(given), list(inspect.signature(fn).parameters)
+
+    def listed(name: str) -> list[Any]:
+        value = options.pop(name, None)
+        return [] if value is None else [value] if isinstance(value, int | str) else list(value)
+
+    for kind in ("static", "donate"):
+        positions = [i + 2 if i >= 0 else i for i in listed(f"{kind}_argnums")]
+        named = listed(f"{kind}_argnames")
+        options[f"{kind}_argnums"] = (*positions, *(names.index(n) for n in named if n in names))
+        options[f"{kind}_argnames"] = (
+            *named,
+            *(names[i] for i in positions if 0 <= i < len(names)),
+        )
+    if "in_shardings" in options:
+        if not isinstance(options["in_shardings"], tuple | list):
+            raise TypeError("in_shardings must be a tuple, with an entry per argument.")
+        options["in_shardings"] = (None, None, *options["in_shardings"])
+    if "out_shardings" in options:
+        options["out_shardings"] = (None, options["out_shardings"])
+    return options | {
+        "compiler_options": ordering_options() | (given.get("compiler_options") or {})
+    }
 
 
 class Call(NamedTuple):
     """An update whose arguments are checked."""
 
-    program: Callable[..., State]
+    program: Program
     args: tuple[Any, ...]
     static: dict[str, Any]
 
 
-class Checks(Buffer):
-    """Its updates make their checks, and then return the `Call` instead of making it."""
+class Checks(Methods):
+    """Its methods make their checks, and then return the `Call` instead of making it."""
 
-    def __post_init__(self) -> None:
-        """Its fields are those of a buffer, which has checked them."""
+    def __init__(self, buffer: Methods) -> None:
+        self._buffer = buffer
 
-    def _update(
-        self, program: Callable[..., State], state: State, *args: Any, **static: Any
-    ) -> Any:
+    @property
+    def _local(self) -> Buffer:
+        return self._buffer._local
+
+    @property
+    def _devices(self) -> int:
+        return self._buffer._devices
+
+    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Call:
         return Call(program, args, static)
 
 

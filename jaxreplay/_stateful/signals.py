@@ -6,7 +6,7 @@ import functools
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -108,3 +108,16 @@ def uninterrupted(work: Callable[[], T]) -> T:
         relay.holding = False
         if relay.arrived:
             relay.release()
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Lets Ctrl-C through while a change is being traced, which is before it has begun."""
+    if threading.get_ident() != _MAIN_THREAD or (relay := _relay) is None or not relay.holding:
+        yield
+        return
+    try:
+        relay.holding = False
+        yield
+    finally:
+        relay.holding = True

@@ -18,6 +18,9 @@ from jaxreplay._xla import is_key
 
 _MOST_STEPS, _MOST_BYTES = 64, 2**18
 
+HEADER = 3
+"""The words before the steps: how many wait, and a key."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
@@ -37,6 +40,10 @@ class Packing:
             start = cells[-1][1].stop
         return cells
 
+    @property
+    def width(self) -> int:
+        return self.cells[-1][1].stop
+
     def unpack(self, row: Array, cuts: bool) -> tuple[Step, Array]:
         """The step and mask in a row. Unless `cuts`, no row has `first`, and none looks for it."""
         leaves = iter([leaf_from_bits(row[None, at], leaf, ()) for leaf, at in self.cells])
@@ -52,12 +59,13 @@ class Staging:
     """Copies checked steps into rows that wait for the next compiled call."""
 
     def __init__(self, packing: Packing) -> None:
-        width = packing.cells[-1][1].stop
+        width = packing.width
         size = max(1, min(_MOST_STEPS, _MOST_BYTES // (4 * width)))
         self.packing, self.waiting, self.cuts = packing, 0, False
         self._fields = [name for name, _ in packing.schema.recorded]
         self._keys = [i for i, (leaf, _) in enumerate(packing.cells) if is_key(leaf)]
-        self._rows = np.zeros((size, width), np.uint32)
+        self._words = np.zeros(HEADER + size * width, np.uint32)
+        self._rows = self._words[HEADER:].reshape(size, width)
         self._cells = [[_cell(row[at], leaf) for leaf, at in packing.cells] for row in self._rows]
 
     def values(self, step: Step, mask: Any) -> list[np.ndarray]:
@@ -83,10 +91,12 @@ class Staging:
         self.waiting += 1
         return True
 
-    @property
-    def rows(self) -> np.ndarray:
-        """One row, or all with the waiting ones first, so that few programs are compiled."""
-        return self._rows[: 1 if self.waiting == 1 else None]
+    def words(self, key: Any) -> np.ndarray:
+        """With room for one step or for all, so that few programs are compiled."""
+        if not self.waiting:
+            self._cells[0][-1][...] = False
+        self._words[0], self._words[1:HEADER] = self.waiting, key
+        return self._words[: HEADER + self.packing.width if self.waiting < 2 else None].copy()
 
 
 def _cell(words: np.ndarray, leaf: Leaf) -> np.ndarray:

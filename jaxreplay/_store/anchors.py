@@ -1,93 +1,161 @@
-"""The anchors of one rule: how many there are, and which step has which rank."""
+"""The anchors of one rule: how many there are, which step has which rank, and what changed."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._arrays.indexing import count, iota, signed, take, unsigned
+from jaxreplay._arrays import random
+from jaxreplay._arrays.indexing import count, iota, signed, split_evenly, take, unsigned
 from jaxreplay._step import StepId, moved
 from jaxreplay._store.ring import Cursor
-from jaxreplay._store.rule import Rule
-from jaxreplay._store.store import TERMINATED, TRUNCATED, Span, Store, StoreState
+from jaxreplay._store.rule import Rule, has_holes, marks
+from jaxreplay._store.store import TERMINATED, TRUNCATED, Span, Store
 
 
-class Anchors(NamedTuple):
-    """Every method takes constant time for each id, however sparse the anchors are."""
+class Anchors:
+    """The anchors of a view that are held now. The buffer makes it, and gives it to a sampler.
 
-    store: Store
-    state: StoreState
-    rule: Rule
-    bulk: bool = False
+    An anchor is named by its `env` and its `age`: an env's newest anchor has age 0, and its oldest
+    `count[env] - 1`. Each method takes constant time per anchor, however sparse the anchors are.
+    """
+
+    def __init__(self, store: Store, rule: Rule | None = None, *, bulk: bool = False) -> None:
+        self._store, self._layout, self._bulk = store, store.layout, bulk
+        self._rule = rule or store.layout.rules[0]
+        self._name = store.layout.name(self._rule)
+        self._span = store.spans.get(self._name) or self._measure()
 
     @property
-    def _name(self) -> str:
-        return self.store.name(self.rule)
+    def count(self) -> Array:
+        """`[E]` int32. How many anchors each env has."""
+        return self._span.count
 
     @property
-    def cursor(self) -> Cursor:
+    def growing(self) -> Array:
+        """`[E]` int32. How many of the newest have a row that later steps may add to."""
+        rule, lookahead = self._rule, self._layout.lookahead
+        if lookahead <= rule.after:
+            return jnp.zeros_like(self.count)
+        steps = self._store.open_steps if rule.within_episode else self._store.size
+        first = self._rank_at(jnp.maximum(jnp.minimum(steps, lookahead) - rule.after, 0))
+        return jnp.clip(signed(self._newest + 1 - first), 0, self.count)
+
+    def id(self, env: Array, age: Array) -> StepId:
+        """The ids of anchors, for int32 arrays of one shape."""
+        return moved(self._marker(env, self._rank(env, age)), -self._rule.after)
+
+    def age(self, id: StepId) -> Array:
+        """The age of each id, or -1 if it is no anchor."""
+        marker = moved(id, self._rule.after)
+        rank, valid = marker.step, self._store.holds(marker)
+        if has_holes(self._rule):
+            found = self._store.read(marker, [self._name, "timestep", "end"], bulk=self._bulk)
+            ends = found["end"] == TERMINATED, found["end"] == TRUNCATED
+            valid &= marks(self._rule, rank, found["timestep"], *ends)
+            rank = found[self._name]
+        age = signed(take(self._newest, id.env) - rank)
+        return jnp.where(valid & self._has(id.env, age), age, -1)
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The `env` and `age` of independent uniform draws, however unequally envs are filled."""
+        return split_evenly(self.count, random.below(key, self.count.sum(dtype=jnp.int32), shape))
+
+    def _has(self, env: Array, age: Array) -> Array:
+        known = unsigned(env) < self._layout.ring.num_envs
+        return known & (unsigned(age) < unsigned(take(self.count, env)))
+
+    @property
+    def _cursor(self) -> Cursor:
         """The cursor that counts ranks."""
-        return self.state.indexes[self._name] if self.rule.has_holes else self.state.cursor
+        return self._store.indexes.get(self._name, self._store.cursor)
 
     @property
-    def span(self) -> Span:
-        return self.state.spans.get(self._name) or self.measure()
+    def _newest(self) -> Array:
+        return self._span.first + unsigned(self._span.count) - 1
 
-    def measure(self) -> Span:
-        """Finds the span afresh, from the ages between which markers count."""
-        state, rule = self.state, self.rule
-        oldest = jnp.maximum(state.size - self._without_history() - rule.lag, 0)
-        first, stop = self._rank_at(oldest), self.cursor.count
+    def _rank(self, env: Array, age: Array) -> Array:
+        return take(self._newest, env) - unsigned(age)
+
+    def _marker(self, env: Array, rank: Array) -> StepId:
+        if not has_holes(self._rule):
+            return StepId(env, rank)
+        slot, sheets = self._layout.ranks.slot(self._cursor, env, rank), self._store.tables
+        return StepId(
+            env, self._layout.index_table.read(sheets[self._name], slot, ["marker"])["marker"]
+        )
+
+    def _slot(self, env: Array, age: Array) -> Array:
+        """Where an anchor has its place in a ring by rank, for as long as it is held."""
+        return self._layout.ranks.slot(self._cursor, env, self._rank(env, age))
+
+    def _in_slot(self, slot: Array) -> tuple[Array, Array]:
+        env, rank = self._layout.ranks.entry(self._cursor, slot)
+        return env, signed(take(self._newest, env) - rank)
+
+    def _rank_at(self, ago: Array) -> Array:
+        """The rank of each env's first marker among its `ago` newest steps."""
+        id = self._store.ago(ago)
+        if not has_holes(self._rule):
+            return id.step
+        rank = self._store.read(id, [self._name])[self._name]
+        return jnp.where(ago > 0, rank, self._cursor.count)
+
+    def _measure(self) -> Span:
+        """Finds the span afresh, from the steps between which markers count."""
+        store, rule = self._store, self._rule
+        oldest = jnp.maximum(store.size - self._without_history() - rule.before - rule.after, 0)
+        first, stop = self._rank_at(oldest), self._cursor.count
         if rule.finished_only:
-            stop = self._rank_at(state.progress.open_steps(oldest))
-        elif rule.needs_successor:
-            stop = self._rank_at(jnp.minimum(state.progress.open_steps(oldest), 1))
+            stop = self._rank_at(store.progress.open_steps(oldest))
+        elif rule.needs_next_obs:
+            stop = self._rank_at(jnp.minimum(store.progress.open_steps(oldest), 1))
         return Span(first, signed(stop - first))
 
     def _without_history(self) -> Array | int:
         """How many of the oldest steps have lost some of their earlier frames."""
-        if not self.store.history:
+        if not self._layout.history:
             return 0
-        later = iota((self.store.history, self.store.ring.num_envs))
-        age = self.state.size[None] - later
-        row = self.store.read(self.state, self.store.at_age(self.state, age), ["timestep"])
-        return count((age > 0) & (row["timestep"] > later), 0)
-
-    def _rank_at(self, age: Array) -> Array:
-        id = self.store.at_age(self.state, age)
-        if not self.rule.has_holes:
-            return id.step
-        rank = self.store.read(self.state, id, [self._name])[self._name]
-        return jnp.where(age > 0, rank, self.cursor.count)
-
-    def oldest_position(self) -> Array:
-        """Where in each env's ring of ranks the oldest step held has its place."""
-        return self.store.ranks.position(self.cursor, self._rank_at(self.state.size))
-
-    def select(self, env: Array, rank: Array) -> StepId:
-        """The anchor of each rank."""
-        if self.rule.has_holes:
-            slot = self.store.ranks.slot(self.cursor, env, rank)
-            rank = self.store.index_table.read(self.state.arrays[self._name], slot, ["marker"])[
-                "marker"
-            ]
-        return StepId(env, rank - self.rule.lag)
-
-    def rank(self, id: StepId) -> tuple[Array, Array]:
-        """The rank of each id, and whether it is an anchor at all."""
-        marker = moved(id, self.rule.lag)
-        rank, valid = marker.step, self.store.holds(self.state, marker)
-        if self.rule.has_holes:
-            row = self.store.read(
-                self.state, marker, [self._name, "timestep", "end"], bulk=self.bulk
-            )
-            ends = row["end"] == TERMINATED, row["end"] == TRUNCATED
-            rank, valid = row[self._name], valid & self.rule.marks(rank, row["timestep"], *ends)
-        first, total = (take(x, id.env) for x in self.span)
-        return rank, valid & (rank - first < unsigned(total))
+        later = iota((self._layout.history, self._layout.ring.num_envs))
+        ago = self._store.size[None] - later
+        timestep = self._store.read(self._store.ago(ago), ["timestep"])["timestep"]
+        return count((ago > 0) & (timestep > later), 0)
 
 
-def refresh(store: Store, state: StoreState) -> StoreState:
+def refresh(store: Store) -> Store:
     """Brings the kept spans up to date. Every change of the store ends with this."""
-    kept = [rule for rule in store.rules if store.name(rule) in state.spans]
-    return state._replace(spans={store.name(r): Anchors(store, state, r).measure() for r in kept})
+    bare, layout = store.replace(spans={}), store.layout
+    kept = [rule for rule in layout.rules if layout.name(rule) in store.spans]
+    return store.replace(spans={layout.name(rule): Anchors(bare, rule)._span for rule in kept})
+
+
+def oldest_position(store: Store) -> Array:
+    """Where in each env's ring of the default view's ranks the oldest step has its place."""
+    anchors = Anchors(store)
+    return store.layout.ranks.position(anchors._cursor, anchors._rank_at(store.size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """What one write did to the anchors of the default view. Each field is `[E]` int32.
+
+    Attributes:
+        withdrawn: First a cut took this many of the newest back, 0 or 1.
+        evicted: Then this many of the oldest were overwritten.
+        entered: And this many are new. They have the ages from 0 up.
+    """
+
+    withdrawn: Array
+    evicted: Array
+    entered: Array
+    _moved: Array | int = 0  # How many ranks the oldest anchor has moved on.
+    _steps: int = 0  # No env added more.
+
+
+def change(old: Span, cut: Store, new: Anchors, steps: int) -> Change:
+    """The report of a write that began with the span `old`, and left `cut` before it appended."""
+    ranks = cut.indexes.get(new._name, cut.cursor).count
+    withdrawn = jnp.clip(signed(old.first - ranks) + old.count, 0, old.count)
+    moved = signed(new._span.first - old.first)
+    evicted = jnp.clip(moved, 0, old.count - withdrawn)
+    return Change(withdrawn, evicted, new.count - (old.count - withdrawn - evicted), moved, steps)

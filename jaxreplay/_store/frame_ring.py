@@ -12,7 +12,7 @@ from jaxreplay._arrays.indexing import count, iota, running_sum, unsigned
 from jaxreplay._step import PyTree, Step
 from jaxreplay._store.ring import Cursor, Ring
 from jaxreplay._store.schema import Field
-from jaxreplay._store.table import Arrays, Table
+from jaxreplay._store.table import Sheets, Table
 
 
 class FrameState(NamedTuple):
@@ -42,12 +42,12 @@ class FrameRing:
     def append(
         self,
         state: FrameState,
-        arrays: Arrays,
+        arrays: Sheets,
         steps: Step,
         number: Array,
         opens: Array,
         live: Array,
-    ) -> tuple[FrameState, Arrays, Array]:
+    ) -> tuple[FrameState, Sheets, Array]:
         """Writes `[T, E]` steps, and returns the frame number of each one's `obs`.
 
         Only a step that `opens` a run of frames writes its `obs`: the others find it there.
@@ -64,12 +64,12 @@ class FrameRing:
         return written, arrays, state.cursor.count[None] + unsigned(offset)
 
     def read(
-        self, state: FrameState, arrays: Arrays, env: Array, frame: Array, *, bulk: bool = False
+        self, state: FrameState, arrays: Sheets, env: Array, frame: Array, *, bulk: bool = False
     ) -> PyTree:
         slot = self.ring.slot(state.cursor, env, frame)
         return self.table.read(arrays, slot, ["obs"], bulk=bulk)["obs"]
 
-    def oldest_step(self, state: FrameState, arrays: Arrays) -> Array:
+    def oldest_step(self, state: FrameState, arrays: Sheets) -> Array:
         oldest = state.cursor.count - unsigned(state.size)
         slot = self.ring.slot(state.cursor, iota(oldest.shape), oldest)
         return self.table.read(arrays, slot, ["owner"])["owner"]

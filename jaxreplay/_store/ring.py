@@ -1,7 +1,7 @@
 """The one place that knows about wrap-around."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -44,9 +44,13 @@ class Ring:
             return env * self.capacity + position
         return position * self.num_envs + env
 
-    def slot(self, cursor: Cursor, env: Array, number: Array) -> Array:
-        """The slots of entries that lie within one lap of the cursor."""
-        position = signed(number + take(unsigned(cursor.position) - cursor.count, env))
+    def slot(self, cursor: Cursor, env: Array, number: Array, of: Any = None) -> Array:
+        """The slots of entries that lie within one lap of the cursor.
+
+        `of` spreads an `[E]` array over the entries, if there is a cheaper way than by `env`.
+        """
+        origin = unsigned(cursor.position) - cursor.count
+        position = signed(number + (of(origin) if of else take(origin, env)))
         position = jnp.where(position < 0, position + self.capacity, position)
         position = jnp.where(position >= self.capacity, position - self.capacity, position)
         return once(self._slot(env, position))
@@ -65,10 +69,6 @@ class Ring:
         age = take(cursor.position, env) - position
         return env, take(cursor.count, env) - unsigned(jnp.where(age > 0, age, age + self.capacity))
 
-    def within_lap(self, offset: Array) -> Array:
-        """The offset in `[0, capacity)` that lands on the same slot."""
-        return offset % self.capacity
-
     def advance(self, cursor: Cursor, by: Array) -> Cursor:
         """Moves on by `[E]` entries; -1 takes one back."""
         position = lax.rem(cursor.position + by + self.capacity, jnp.int32(self.capacity))
@@ -82,8 +82,4 @@ class Ring:
         """
         position = lax.rem(cursor.position[None] + offset, jnp.int32(self.capacity))
         slot = self._slot(iota(offset.shape, 1), position)
-        return self.only(live & (offset >= added[None] - self.capacity), slot)
-
-    def only(self, mask: Array, slot: Array) -> Array:
-        """Makes writes skip the slots outside `mask`."""
-        return jnp.where(mask, slot, -1)
+        return jnp.where(live & (offset >= added[None] - self.capacity), slot, -1)

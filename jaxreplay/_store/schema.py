@@ -236,8 +236,8 @@ def _check_next_obs(obs: Field, next_obs: Field) -> None:
 
 def _check_continuation(continuation: Leaf, reward: Leaf) -> None:
     pairs = zip(reversed(continuation.shape), reversed(reward.shape), strict=False)
-    if len(continuation.shape) > len(reward.shape) or any(c not in (1, r) for c, r in pairs):
+    if any(1 not in (c, r) and c != r for c, r in pairs):
         raise ValueError(
-            f"example.continuation has shape {continuation.shape}, which does not broadcast to "
-            f"the reward's {reward.shape}. Make it a scalar, or shape it like the reward."
+            f"example.continuation has shape {continuation.shape}, which does not broadcast "
+            f"against the reward's {reward.shape}. Give each one value, or one per agent."
         )

@@ -33,7 +33,7 @@ class Place(NamedTuple):
     stop: int
 
 
-Arrays = tuple[Array, ...]
+Sheets = tuple[Array, ...]
 
 
 def _unit(leaf: Leaf) -> np.dtype[Any]:
@@ -96,11 +96,11 @@ class Table:
                 cells[name].append((leaf, place))
         return [Sheet(self.slots, words, np.dtype(np.uint32)), *apart], cells
 
-    def zeros(self) -> Arrays:
+    def zeros(self) -> Sheets:
         return tuple(sheet.zeros() for sheet in self._plan[0])
 
     def read(
-        self, arrays: Arrays, slot: Array, names: Iterable[str], *, bulk: bool = False
+        self, arrays: Sheets, slot: Array, names: Iterable[str], *, bulk: bool = False
     ) -> dict[str, PyTree]:
         """The named columns, behind the axes of `slot`. A slot out of range reads some row.
 
@@ -125,7 +125,7 @@ class Table:
             for name, row in cells.items()
         }
 
-    def write(self, arrays: Arrays, slot: Array, values: Mapping[str, Sequence[Any]]) -> Arrays:
+    def write(self, arrays: Sheets, slot: Array, values: Mapping[str, Sequence[Any]]) -> Sheets:
         """Writes the leaves of the named columns, except `None`s, as `Sheet.write` does."""
         sheets, cells = self._plan
         pieces = [

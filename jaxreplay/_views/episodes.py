@@ -6,16 +6,15 @@ from typing import Literal
 import jax.numpy as jnp
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import iota
-from jaxreplay._arrays.random import Random
-from jaxreplay._step import StepId, moved, run_from
-from jaxreplay._store.reader import Reader
-from jaxreplay._store.rule import WHOLE_EPISODES, Rule
+from jaxreplay._arrays import random
+from jaxreplay._parts.reader import Reader
+from jaxreplay._parts.view import View
+from jaxreplay._sample import Rows
+from jaxreplay._step import PyTree, StepId, moved
+from jaxreplay._store.rule import Rule
 from jaxreplay._store.schema import Schema
-from jaxreplay._views.view import Expansion, Setting, View
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Episodes(View):
     """A whole episode, then `length` steps of it, padded if it is shorter: `[B, length, ...]`.
 
@@ -45,29 +44,20 @@ class Episodes(View):
         _arguments.choice("start", self.start, ("first", "uniform", "balanced"))
         self._set(length=_arguments.integer("length", self.length))
 
-    @property
-    def _uses_episode_index(self) -> bool:
-        return True
+    def rule(self) -> Rule:
+        return Rule(first_only=True, finished_only=True, lookahead="episode")
 
-    @property
-    def _randomises(self) -> bool:
-        return self.start != "first"
+    def check(self, example: PyTree) -> None:
+        Schema.of(example).require("Episodes", "obs")
+
+    def rows(self, reader: Reader, anchor: StepId) -> Rows:
+        if self.start != "first":
+            steps = reader.steps_after(anchor) + 1
+            latest = jnp.maximum(steps - self.length, 0)
+            choices = (steps if self.start == "balanced" else latest) + 1
+            start = random.below(reader.key(), choices, steps.shape)
+            anchor = moved(anchor, jnp.minimum(start, latest))
+        return reader.run(anchor, 0, self.length)
 
     def _steps_held_whole(self, history: int) -> int:
         return self.length
-
-    def _check(self, setting: Setting) -> None:
-        setting.refuse_full_stacks(self)
-
-    def _rule(self, schema: Schema) -> Rule:
-        schema.require("Episodes", "obs")
-        return WHOLE_EPISODES
-
-    def _expand(self, reader: Reader, anchor: StepId, random: Random) -> Expansion:
-        steps = reader.steps_after(anchor) + 1
-        if self._randomises:
-            latest = jnp.maximum(steps - self.length, 0)
-            choices = (steps if self.start == "balanced" else latest) + 1
-            anchor = moved(anchor, jnp.minimum(random.below(choices, steps.shape), latest))
-        row = reader.row(run_from(anchor, self.length))
-        return Expansion(reader.steps(row), row, iota(row["id"].env.shape, 1) < steps[:, None])

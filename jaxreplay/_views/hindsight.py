@@ -1,6 +1,5 @@
 """Goal relabelling for `Transitions`."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -10,16 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import align, running_sum
-from jaxreplay._arrays.random import Random
+from jaxreplay._arrays import random
+from jaxreplay._arrays.indexing import (
+    align,
+    running_sum,
+)
 from jaxreplay._config import Config
-from jaxreplay._step import PyTree, StepId, moved
-from jaxreplay._store.casting import cast, cast_flag
-from jaxreplay._store.reader import Reader, Row
+from jaxreplay._parts.reader import Reader
+from jaxreplay._step import PyTree, Step, StepId, moved
+from jaxreplay._store.casting import cast, cast_flag, leaf_of
 from jaxreplay._store.schema import Schema
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Hindsight(Config):
     """Replaces the desired goal of some rows by a goal that their episode achieved.
 
@@ -37,6 +38,8 @@ class Hindsight(Config):
             episode end that it rejects reads as truncated. Without it, terminations stay.
         achieved: The key of the achieved goal in an observation.
         desired: The key of the desired goal.
+        with_step: Both functions get the `Step` as it was stored as a third argument, for action
+            costs and the like.
 
     Examples:
         >>> from jaxreplay import Buffer, Step, Transitions
@@ -49,19 +52,21 @@ class Hindsight(Config):
         ([1], [1.0])
     """
 
-    reward_fn: Callable[[PyTree, PyTree], Any]
+    reward_fn: Callable[..., Any]
     _: dataclasses.KW_ONLY
     strategy: Literal["future", "final", "episode", "geometric"] = "future"
     fraction: float = 0.8
     horizon: int | None = None
-    terminated_fn: Callable[[PyTree, PyTree], Any] | None = None
+    terminated_fn: Callable[..., Any] | None = None
     achieved: str = "achieved_goal"
     desired: str = "desired_goal"
+    with_step: bool = False
 
     def __post_init__(self) -> None:
         _arguments.function("reward_fn", self.reward_fn)
         _arguments.choice("strategy", self.strategy, ("future", "final", "episode", "geometric"))
         self._set(fraction=_arguments.number("fraction", self.fraction, high=1.0))
+        self._set(with_step=_arguments.boolean("with_step", self.with_step))
         if self.horizon is not None:
             self._set(horizon=_arguments.integer("horizon", self.horizon))
         if self.terminated_fn is not None:
@@ -70,7 +75,7 @@ class Hindsight(Config):
             raise ValueError(f"achieved and desired must differ, but both are {self.desired!r}.")
 
     def _check(self, schema: Schema) -> None:
-        schema.require("Hindsight", "next_obs")
+        schema.require("Hindsight", "next_obs", "reward")
         obs = schema.fields["obs"].tree
         keys = list(obs) if isinstance(obs, Mapping) else []
         for name, key in (("achieved", self.achieved), ("desired", self.desired)):
@@ -86,80 +91,40 @@ class Hindsight(Config):
                 "Hindsight puts one in place of the other, so make them alike."
             )
 
-    def _offset(self, reader: Reader, anchor: StepId, gamma: Any, random: Random) -> Array:
-        """From each anchor to the step that gives its goal."""
-        last = reader.steps_after(anchor)
-        if self.horizon is not None:
-            last = jnp.minimum(last, self.horizon - 1)
-        if self.strategy == "final":
-            return last
+    def _goals(self, reader: Reader, anchor: StepId, gamma: Any) -> dict[str, Any]:
+        """Draws the goals of a batch, as the `replace` and `where` of `Reader.at`."""
+        key, last = reader.key(), reader.steps_after(anchor)
+        offset = last = last if self.horizon is None else jnp.minimum(last, self.horizon - 1)
         if self.strategy == "geometric":
-            return _geometric(random.fractions(last.shape)[0], gamma, last)
-        first = -reader.steps_before(anchor) if self.strategy == "episode" else 0
-        return first + random.below(last - first + 1, last.shape)
+            offset = random.geometric(key, jnp.log(jnp.asarray(gamma, jnp.float32)), last + 1)
+        elif self.strategy != "final":
+            first = -reader.steps_before(anchor) if self.strategy == "episode" else 0
+            offset = first + random.below(key, last - first + 1, last.shape)
+        reached = reader.at(moved(anchor, offset), ["next_obs"], raw=True).data.next_obs
+        chosen = random.fractions(key, last.shape, stream=1)[0] < self.fraction
+        return {"replace": {self.desired: reached[self.achieved]}, "where": chosen}
 
+    def _relabel(
+        self, reader: Reader, anchor: StepId, n: int, replace: dict[str, PyTree], where: Array
+    ) -> tuple[Step, Array]:
+        """`[B, n]` steps under their new goals, and which come before the first new termination."""
+        fields = None if self.with_step else ["reward", "continuation", "next_obs"]
+        run, used, *_ = reader.run(anchor, 0, n, fields, raw=True)
 
-def _geometric(fraction: Array, gamma: Any, last: Array) -> Array:
-    """Inverts the distribution on `0..last` with weights `gamma ** offset`."""
-    choices, rate = (last + 1).astype(jnp.float32), jnp.log(jnp.asarray(gamma, jnp.float32))
-    offset = jnp.log1p(fraction * jnp.expm1(choices * rate)) / rate
-    return jnp.clip(jnp.where(rate < 0, offset, fraction * choices).astype(jnp.int32), 0, last)
+        def new(name: str, check: Callable[[str, Any], Array], old: Array) -> Array:
+            def one(step: Step, goal: PyTree) -> Array:
+                more = (step,) if self.with_step else ()
+                value = getattr(self, name)(step.next_obs[self.achieved], goal, *more)
+                return check(f"{name}'s result", value)
 
+            values = jax.vmap(jax.vmap(one, (0, None)))(run, replace[self.desired])
+            return jnp.where(align(where, old), values, old)
 
-class Relabelling:
-    """The goals drawn for one batch. Without a `Hindsight` it changes nothing."""
-
-    def __init__(
-        self,
-        hindsight: Hindsight | None,
-        reader: Reader,
-        anchor: StepId,
-        gamma: Any,
-        random: Random,
-    ) -> None:
-        self._hindsight, self._reader = hindsight, reader
-        self.needs = ["next_obs"] if hindsight else []
-        if hindsight:
-            source = moved(anchor, hindsight._offset(reader, anchor, gamma, random))
-            self._goal = reader.frames(reader.row(source, self.needs), "next_obs")[
-                hindsight.achieved
-            ]
-            self._chosen = random.fractions(anchor.env.shape)[0] < hindsight.fraction
-
-    def _pick(self, new: Array, old: Array) -> Array:
-        return jnp.where(align(self._chosen, old), new, old)
-
-    def frames(self, obs: PyTree) -> PyTree:
-        """Puts the goals into `[B, ...]` or stacked `[B, k, ...]` observations."""
-        if not self._hindsight:
-            return obs
-        key, relabelled = self._hindsight.desired, copy.copy(obs)
-        goal = jax.tree.map(
-            lambda new, old: self._pick(new[:, None] if old.ndim > new.ndim else new, old),
-            self._goal,
-            obs[key],
-        )
-        if hasattr(obs, "__setitem__"):
-            relabelled[key] = goal
-            return relabelled
-        return type(obs)({**obs, key: goal})
-
-    def steps(self, run: Row, used: Array) -> tuple[Row, Array]:
-        """Relabels `[B, n]` steps, and stops using them after the first new termination."""
-        if not (hindsight := self._hindsight):
-            return run, used
-        achieved = self._reader.frames(run, "next_obs")[hindsight.achieved]
-        leaf = self._reader.schema.fields["reward"].leaves[0]
-
-        def each_step(fn: Callable[[PyTree, PyTree], Array]) -> Array:
-            return jax.vmap(jax.vmap(fn, (0, None)))(achieved, self._goal)
-
-        reward = each_step(lambda *x: cast("reward_fn's result", hindsight.reward_fn(*x), (), leaf))
-        run = run | {"reward": self._pick(reward, run["reward"])}
-        if (fn := hindsight.terminated_fn) is None:
-            return run, used
-        reached = each_step(lambda *x: cast_flag("terminated_fn's result", fn(*x), ()))
-        terminated = self._pick(reached, run["terminated"])
-        truncated = (run["terminated"] | run["truncated"]) & ~terminated
+        leaf = leaf_of("reward", reader.example.reward)
+        reward = new("reward_fn", lambda name, x: cast(name, x, (), leaf), run.reward)
+        if self.terminated_fn is None:
+            return run.replace(reward=reward), used
+        terminated = new("terminated_fn", lambda name, x: cast_flag(name, x, ()), run.terminated)
+        truncated = (run.terminated | run.truncated) & ~terminated
         used &= running_sum(terminated, 1) == terminated.astype(jnp.int32)
-        return run | {"terminated": terminated, "truncated": truncated}, used
+        return run.replace(reward=reward, terminated=terminated, truncated=truncated), used

@@ -1,16 +1,12 @@
 """Single steps."""
 
-import dataclasses
-
-from jaxreplay._arrays.random import Random
+from jaxreplay._parts.reader import Reader
+from jaxreplay._parts.view import View
+from jaxreplay._sample import Rows
 from jaxreplay._step import StepId
-from jaxreplay._store.reader import Reader
 from jaxreplay._store.rule import Rule
-from jaxreplay._store.schema import Schema
-from jaxreplay._views.view import Expansion, View
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Steps(View):
     """Every step held, as it was added: `[B, ...]`. The default, and every buffer serves it.
 
@@ -23,13 +19,8 @@ class Steps(View):
         [7, 7]
     """
 
-    @property
-    def _reads_runs(self) -> bool:
-        return False
+    def rule(self) -> Rule:
+        return Rule(lookahead=0)
 
-    def _rule(self, schema: Schema) -> Rule:
-        return Rule()
-
-    def _expand(self, reader: Reader, anchor: StepId, random: Random) -> Expansion:
-        row = reader.row(anchor)
-        return Expansion(reader.steps(row), row)
+    def rows(self, reader: Reader, anchor: StepId) -> Rows:
+        return reader.at(anchor).replace(mask=True)

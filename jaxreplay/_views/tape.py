@@ -1,12 +1,11 @@
 """Whole episodes, laid end to end."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay import _arguments
+from jaxreplay import _arguments, _xla
+from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import (
     iota,
     locate,
@@ -16,22 +15,19 @@ from jaxreplay._arrays.indexing import (
     take,
     unsigned,
 )
-from jaxreplay._arrays.random import Random
-from jaxreplay._drawing import uniform
-from jaxreplay._step import StepId, moved, run_from
-from jaxreplay._store.reader import Reader
-from jaxreplay._store.rule import WHOLE_EPISODES, Rule
+from jaxreplay._parts.reader import Reader
+from jaxreplay._parts.view import View
+from jaxreplay._sample import Rows
+from jaxreplay._step import PyTree, StepId, moved, run_from
+from jaxreplay._store.rule import Rule
 from jaxreplay._store.schema import Schema
-from jaxreplay._views.view import Expansion, Setting, View
-from jaxreplay._xla import vary_like
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Tape(View):
     """Whole episodes, drawn independently, laid end to end and cut: `[B, length, ...]`.
 
     There is no padding; `Sample.first` marks the resets. The anchor is the tape's first step. It
-    takes no priorities, and `read` and `epoch` refuse it.
+    takes no sampler but `Uniform`, and `read` and `epoch` refuse it.
 
     Attributes:
         length: Steps in a tape.
@@ -47,61 +43,47 @@ class Tape(View):
 
     length: int
 
+    _joins_anchors = True
+
     def __post_init__(self) -> None:
         self._set(length=_arguments.integer("length", self.length))
 
-    @property
-    def _uses_episode_index(self) -> bool:
-        return True
+    def rule(self) -> Rule:
+        return Rule(first_only=True, finished_only=True, lookahead="episode")
 
-    def _check(self, setting: Setting) -> None:
-        setting.refuse_full_stacks(self)
-        if setting.prioritised:
-            raise ValueError(
-                "Tape takes no priorities. Drop priority, or declare another view before it."
-            )
+    def check(self, example: PyTree) -> None:
+        Schema.of(example).require("Tape", "obs")
 
-    def _check_readable(self, method: str) -> None:
-        raise ValueError(
-            f"{method} does not serve Tape, whose rows join many episodes. Use sample, or pass "
-            "view=Steps() or a declared Episodes view."
-        )
+    def rows(self, reader: Reader, anchor: StepId) -> Rows:
+        key = reader.key()
 
-    def _rule(self, schema: Schema) -> Rule:
-        schema.require("Tape", "obs")
-        return WHOLE_EPISODES
+        def extended(key: Array, most: int, tape: _Tape) -> _Tape:
+            start = reader.draw(key, (len(anchor.env), most))
+            return jax.vmap(_lay)(*tape, start, jnp.maximum(reader.steps_after(start) + 1, 1))
 
-    def _expand(self, reader: Reader, anchor: StepId, random: Random) -> Expansion:
-        episodes = reader.episodes
-
-        def draw(random: Random, most: int, tape: StepId, filled: Array) -> tuple[StepId, Array]:
-            env, rank = uniform.draw(episodes.span, random, (len(filled), most))
-            start = episodes.select(env, rank)
-            steps = signed(reader.episode_stop(env, rank + 1) - start.step)
-            return jax.vmap(_lay)(tape, filled, start, steps)
-
-        def in_rounds(tape: StepId, filled: Array) -> StepId:
-            def more(carry: tuple[StepId, Array, Array]) -> tuple[StepId, Array, Array]:
-                tape, filled, turn = carry
-                return *draw(
-                    random.branch(turn), max(32, self.length // 16), tape, filled
+        def in_rounds(tape: _Tape) -> _Tape:
+            def more(carry: tuple[_Tape, Array]) -> tuple[_Tape, Array]:
+                tape, turn = carry
+                return extended(
+                    random.fold_in(key, turn), max(32, self.length // 16), tape
                 ), turn + 1
 
-            start = (tape, filled, jnp.int32(0))
-            return lax.while_loop(lambda carry: carry[1].min() < self.length, more, start)[0]
+            return lax.while_loop(
+                lambda c: c[0][1].min() < self.length, more, (tape, jnp.int32(0))
+            )[0]
 
-        def at_once(tape: StepId, filled: Array) -> StepId:
-            return draw(random, self.length, tape, filled)[0]
+        # A tape may need `length` episodes, but mostly needs few. Without an anchor it needs none.
+        steps = reader.steps_after(anchor) + 1
+        start = (
+            run_from(anchor, self.length),
+            jnp.where(steps > 0, jnp.minimum(steps, self.length), self.length),
+        )
+        tape, _ = _xla.as_needed(in_rounds, lambda tape: extended(key, self.length, tape), start)
+        return reader.at(tape).replace(mask=True)
 
-        first = jnp.minimum(reader.steps_after(anchor) + 1, self.length)
-        # Without an anchor there is nothing to lay, and the caller masks the row.
-        filled = jnp.where(episodes.span.count.any(), first, self.length)
-        start = vary_like((run_from(anchor, self.length), filled), anchor, filled)
-        # A tape may need `length` episodes but mostly needs few. A GPU would wait for the host
-        # after each round, and draws them all as fast.
-        tape = lax.platform_dependent(*start, cpu=in_rounds, default=at_once)
-        row = reader.row(tape)
-        return Expansion(reader.steps(row), row)
+
+_Tape = tuple[StepId, Array]
+"""`[B, length]` ids, and how many of each row's are laid."""
 
 
 def _lay(tape: StepId, filled: Array, start: StepId, steps: Array) -> tuple[StepId, Array]:

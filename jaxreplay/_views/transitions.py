@@ -1,36 +1,41 @@
 """One-step and n-step transitions."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import align, count, iota, zero_unless
-from jaxreplay._arrays.random import Random
-from jaxreplay._arrays.returns import against, float_dtype, n_step_sum
-from jaxreplay._step import StepId, Transition, moved, run_from
-from jaxreplay._store.reader import Reader, Row
+from jaxreplay._arrays.indexing import (
+    align,
+    count,
+    iota,
+    zero_unless,
+)
+from jaxreplay._arrays.returns import against, float_dtype, n_step_sum, spread
+from jaxreplay._parts.reader import Reader
+from jaxreplay._parts.view import View
+from jaxreplay._sample import Rows
+from jaxreplay._step import PyTree, Step, StepId, Transition, moved
 from jaxreplay._store.rule import Rule
 from jaxreplay._store.schema import Schema
-from jaxreplay._views.hindsight import Hindsight, Relabelling
-from jaxreplay._views.view import Expansion, Setting, View
+from jaxreplay._views.hindsight import Hindsight
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Transitions(View):
     """Up to `n_step` steps from each usable step, folded into a `Transition`: `[B, ...]`.
 
     It takes fewer steps where the episode or the data ends, and `discount` follows. If `next_obs`
     is not recorded it is the following step's `obs`, and a step that has no following step is
-    usable only if it terminated.
+    usable only if it terminated. Steps with no reward give `reward=None`.
 
     Attributes:
         n_step: The most steps to fold.
-        gamma: The discount for each step. It may be traced.
+        gamma: The discount per step. It may be traced.
         hindsight: Relabels goals, before the steps are folded.
+        max_n_step: With it, `n_step` may be traced, and is clipped to `1..max_n_step`.
 
     Examples:
         >>> from jaxreplay import Buffer, Step
@@ -42,90 +47,104 @@ class Transitions(View):
         ([2.0, 2.0], [0.25, 0.5], [12, 12])
     """
 
-    n_step: int = 1
+    n_step: int | Array = 1
     gamma: float | Array = 0.99
     _: dataclasses.KW_ONLY
     hindsight: Hindsight | None = None
-    _traced: ClassVar[tuple[str, ...]] = ("gamma",)
+    max_n_step: int | None = None
 
     def __post_init__(self) -> None:
         _arguments.instance("hindsight", self.hindsight, Hindsight)
-        self._set(
-            n_step=_arguments.integer("n_step", self.n_step),
-            gamma=_arguments.traceable_number("gamma", self.gamma, high=1.0),
-        )
-
-    @property
-    def _uses_episode_index(self) -> bool:
-        return self.hindsight is not None
-
-    @property
-    def _reads_runs(self) -> bool:
-        return self.n_step > 1
-
-    @property
-    def _randomises(self) -> bool:
-        return self.hindsight is not None
-
-    def _check(self, setting: Setting) -> None:
-        if self.hindsight and setting.return_to_go:
-            raise ValueError(
-                "hindsight changes rewards as they are sampled, which would make return_to_go "
-                "wrong. Drop one of the two."
+        self._set(gamma=_arguments.traceable_number("gamma", self.gamma, high=1.0))
+        if self.max_n_step is not None:
+            self._set(
+                n_step=_arguments.traceable_integer("n_step", self.n_step, -_arguments.INT32_MAX),
+                max_n_step=_arguments.integer("max_n_step", self.max_n_step),
             )
-
-    def _rule(self, schema: Schema) -> Rule:
-        schema.require("Transitions", "reward")
-        if self.hindsight:
-            self.hindsight._check(schema)
-        derived = "next_obs" not in schema.fields
-        return Rule(skip_truncated=derived, needs_successor=derived)
-
-    def _expand(self, reader: Reader, anchor: StepId, random: Random) -> Expansion:
-        n, recorded = min(self.n_step, reader.capacity), "next_obs" in reader.schema.fields
-        relabel = Relabelling(self.hindsight, reader, anchor, self.gamma, random)
-        if n == 1:
-            first = reader.row(anchor)
-            run = jax.tree.map(lambda x: x[:, None], first)
-            used = jnp.ones_like(run["terminated"])
+        elif isinstance(self.n_step, jax.core.Tracer):
+            raise TypeError(
+                "n_step is traced, so it needs a bound: Transitions(..., max_n_step=10)."
+            )
         else:
-            first = reader.row(anchor, ["obs", "action", "extras", "return_to_go"])
-            run = reader.row(run_from(anchor, n), ["reward", "continuation", *relabel.needs])
-            used = reader.continues(run, iota(run["timestep"].shape, 1))
+            self._set(n_step=_arguments.integer("n_step", self.n_step))
+
+    def _is_traced(self, name: str) -> bool:
+        return name == "gamma" or (name == "n_step" and self.max_n_step is not None)
+
+    @property
+    def _most(self) -> int:
+        return self.max_n_step or int(self.n_step)
+
+    def rule(self) -> Rule:
+        return Rule(needs_next_obs=True, lookahead="episode" if self.hindsight else self._most - 1)
+
+    def check(self, example: PyTree) -> None:
+        Schema.of(example).require("Transitions", "obs")
+        if self.hindsight:
+            self.hindsight._check(Schema.of(example))
+
+    def rows(self, reader: Reader, anchor: StepId) -> Rows:
+        n, recorded = min(self._most, reader.capacity), reader.example.next_obs is not None
+        goals = self.hindsight._goals(reader, anchor, self.gamma) if self.hindsight else {}
+        first = reader.at(anchor, None if n == 1 else ["obs", "action", "extras"], **goals)
+        if self.hindsight:
+            run, used = self.hindsight._relabel(reader, anchor, n, **goals)
+        elif n > 1:
+            run, used, id, *_ = reader.run(anchor, 0, n, ["reward", "continuation"])
             if not recorded:
-                used &= run["terminated"] | (~run["truncated"] & (reader.newer(run["id"]) > 0))
-        run, used = relabel.steps(run, used)
+                used &= run.terminated | (~run.truncated & reader.holds(moved(id, 1)))
+        else:
+            run = jax.tree.map(lambda x: x[:, None], first.data)
+            used = jnp.ones_like(run.terminated)
+        if self.max_n_step:
+            used &= iota(used.shape, 1) < jnp.maximum(jnp.asarray(self.n_step, jnp.int32), 1)
 
         steps = count(used, 1)
         is_last = iota(used.shape, 1) == steps[:, None] - 1
-        terminated, truncated = ((run[f] & is_last).any(1) for f in ("terminated", "truncated"))
-        if recorded:
-            last = first if n == 1 else reader.row(moved(anchor, steps - 1), ["next_obs"])
-            next_obs = reader.observation(last, "next_obs", relabel.frames)
-        else:
+        terminated, truncated = (
+            (flag & is_last).any(1) for flag in (run.terminated, run.truncated)
+        )
+        if not recorded:
             following = moved(anchor, steps - terminated.astype(jnp.int32))
-            next_obs = reader.observation(reader.row(following, ["obs"]), "obs")
+            next_obs = reader.at(following, ["obs"]).data.obs
+        elif n > 1:
+            next_obs = reader.at(moved(anchor, steps - 1), ["next_obs"], **goals).data.next_obs
+        else:
+            next_obs = first.data.next_obs
         reward, discount = _fold(run, used, self.gamma)
         data = Transition(
-            obs=reader.observation(first, "obs", relabel.frames),
-            action=first.get("action"),
+            obs=first.data.obs,
+            action=first.data.action,
             reward=reward,
             discount=discount,
             next_obs=next_obs,
             terminated=terminated,
             truncated=truncated,
             steps=steps,
-            extras=first.get("extras"),
+            extras=first.data.extras,
         )
-        return Expansion(data, first)
+        return first.replace(data=data, mask=True)
+
+    def _check_buffer(self, buffer: Any) -> None:
+        if self.hindsight and buffer.return_to_go is not None:
+            raise ValueError(
+                "hindsight changes rewards as they are sampled, which would make return_to_go "
+                "wrong. Drop one of the two."
+            )
+
+    def _as_variant_of(self, declared: View) -> View | None:
+        if isinstance(declared, Transitions) and self.hindsight in (None, declared.hindsight):
+            return dataclasses.replace(self, hindsight=declared.hindsight)
+        return None
 
 
-def _fold(run: Row, used: Array, gamma: Any) -> tuple[Array, Array]:
+def _fold(run: Step, used: Array, gamma: Any) -> tuple[Any, Array]:
     """The discounted sum of the `used` rewards of `[B, n]` steps, and the discount after them."""
-    dtype = float_dtype(run["reward"], run.get("continuation"))
-    reward = zero_unless(used, run["reward"].astype(dtype))
-    continuation = run.get("continuation", jnp.ones_like(used)).astype(dtype)
-    factor = zero_unless(~run["terminated"], jnp.asarray(gamma, dtype) * continuation)
+    dtype = float_dtype(run.reward, run.continuation)
+    continuation = jnp.ones_like(used) if run.continuation is None else run.continuation
+    factor = zero_unless(~run.terminated, jnp.asarray(gamma, dtype) * continuation.astype(dtype))
     factor = jnp.where(align(used, factor), factor, 1)
+    reward = jnp.zeros_like(factor) if run.reward is None else run.reward.astype(dtype)
+    reward = spread(zero_unless(used, reward), factor, 2)
     total, discount = n_step_sum(reward, against(factor, reward, 2))
-    return total, discount.reshape(len(factor), *factor.shape[2:])
+    return None if run.reward is None else total, discount.reshape(len(factor), *factor.shape[2:])

@@ -1,29 +1,37 @@
 """Runs of consecutive steps."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
+
+import jax.numpy as jnp
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import iota
-from jaxreplay._arrays.random import Random
-from jaxreplay._step import StepId, run_from
-from jaxreplay._store.reader import Reader
+from jaxreplay._arrays.indexing import (
+    count,
+    iota,
+)
+from jaxreplay._parts.reader import Reader
+from jaxreplay._parts.view import View
+from jaxreplay._sample import Rows
+from jaxreplay._step import StepId, moved
 from jaxreplay._store.rule import Rule
-from jaxreplay._store.schema import Schema
-from jaxreplay._views.view import Expansion, Setting, View
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Windows(View):
-    """`length` consecutive steps of one env: `[B, length, ...]`. The anchor is the first.
+    """Consecutive steps of one env: `[B, before + length, ...]`. The anchor is at index `before`.
 
     Attributes:
-        length: Steps in a window.
+        length: Steps in a window, from the anchor on.
         episodes: `"within"` draws full windows inside one episode. `"cross"` draws full windows of
             the stream, with `Sample.first` at the resets. `"pad"` starts one at every step, and
             pads it after the episode's end or the newest step.
         stride: Keeps the anchors whose timestep (for `"cross"`, `id.step`) is a multiple of this.
         include_last: With `"within"`, false leaves out windows that hold an episode's last step.
+        before: Earlier steps to put in front, for burn-in or history. They do not change which
+            steps are anchors. One is padding if it is not held, lacks a full stack of frames or,
+            except with `"cross"`, comes before the anchor's episode.
+        fill: Padding has zeros (`"zero"`), or the `data` and `return_to_go` of the row's nearest
+            real step (`"edge"`). Its `mask` is false either way.
 
     Examples:
         >>> import jax
@@ -32,6 +40,10 @@ class Windows(View):
         >>> state = buffer.extend(buffer.init(0), [10, 11, 12])
         >>> buffer.sample(state, jax.random.key(0), 1).data.tolist()
         [[10, 11, 12]]
+        >>> view = Windows(1, before=2, fill="edge")
+        >>> batch = buffer.read(state, StepId(env=[0], step=[1]), view=view)
+        >>> batch.data.tolist(), batch.mask.tolist()
+        ([[10, 10, 11]], [[False, True, True]])
     """
 
     length: int
@@ -39,10 +51,14 @@ class Windows(View):
     episodes: Literal["within", "cross", "pad"] = "within"
     stride: int = 1
     include_last: bool = True
+    before: int = 0
+    fill: Literal["zero", "edge"] = "zero"
 
     def __post_init__(self) -> None:
         _arguments.choice("episodes", self.episodes, ("within", "cross", "pad"))
+        _arguments.choice("fill", self.fill, ("zero", "edge"))
         self._set(
+            before=_arguments.integer("before", self.before, 0),
             length=_arguments.integer("length", self.length),
             stride=_arguments.integer("stride", self.stride),
             include_last=_arguments.boolean("include_last", self.include_last),
@@ -50,31 +66,36 @@ class Windows(View):
         if not self.include_last and self.episodes != "within":
             raise ValueError(f'include_last=False needs episodes="within", got "{self.episodes}".')
 
-    def _steps_held_whole(self, history: int) -> int:
-        return 1 if self.episodes == "pad" else self.length + history
-
-    def _check(self, setting: Setting) -> None:
-        if self.episodes == "cross":
-            setting.refuse_full_stacks(self)
-        if self.episodes != "pad" and self.length > setting.capacity:
-            raise ValueError(
-                f"{self!r} is longer than the {setting.capacity} steps that each env holds. Raise "
-                'capacity, lower length, or use episodes="pad".'
-            )
-
-    def _rule(self, schema: Schema) -> Rule:
+    def rule(self) -> Rule:
         return Rule(
-            lag=0 if self.episodes == "pad" else self.length - 1,
+            after=0 if self.episodes == "pad" else self.length - 1,
             within_episode=self.episodes != "cross",
             stride=self.stride,
-            skip_terminated=not self.include_last,
-            skip_truncated=not self.include_last,
+            include_last=self.include_last,
+            lookahead=self.length - 1,
         )
 
-    def _expand(self, reader: Reader, anchor: StepId, random: Random) -> Expansion:
-        row = reader.row(run_from(anchor, self.length))
-        if self.episodes != "pad":
-            return Expansion(reader.steps(row), row)
-        return Expansion(
-            reader.steps(row), row, reader.continues(row, iota(row["id"].env.shape, 1))
-        )
+    def rows(self, reader: Reader, anchor: StepId) -> Rows:
+        run = anchor, -self.before, self.before + self.length
+        within = self.episodes != "cross"
+        if not self.before and self.episodes != "pad":
+            return reader.run(*run).replace(mask=True)
+        if self.fill == "zero":
+            return reader.run(*run, within_episode=within)
+        real = reader.run(*run, fields=(), within_episode=within)
+        first = -count(real.mask[:, : self.before], 1)[:, None]
+        last = first + count(real.mask, 1)[:, None] - 1
+        offset = jnp.clip(iota(real.mask.shape, 1) - self.before, first, last)
+        nearest = moved(StepId(anchor.env[:, None], anchor.step[:, None]), offset)
+        return reader.at(nearest).replace(mask=real.mask)
+
+    @property
+    def zeroes_padding(self) -> bool:
+        return self.fill == "zero"
+
+    def _check_buffer(self, buffer: Any) -> None:
+        if self.episodes != "pad" and self.length > buffer._ring.capacity:
+            raise ValueError(
+                f"{self!r} is longer than the {buffer._ring.capacity} steps that each env holds. "
+                'Raise capacity, lower length, or use episodes="pad".'
+            )

@@ -1,1 +1,0 @@
-"""Choosing among anchors, without knowing what a view does with them."""

@@ -1,0 +1,234 @@
+"""Reading steps by id, in a straight line: gather, edit, stack, normalize."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay import _arguments, _xla
+from jaxreplay._arrays import random
+from jaxreplay._arrays.indexing import align, bisect, iota, signed, take, unsigned
+from jaxreplay._parts.part import Option
+from jaxreplay._sample import Rows
+from jaxreplay._step import PyTree, Step, StepId, moved, run_from, valid_where
+from jaxreplay._store.anchors import Anchors
+from jaxreplay._store.rule import WHOLE_EPISODES
+from jaxreplay._store.store import TERMINATED, TRUNCATED, Store
+
+_OBSERVATIONS = ("obs", "next_obs")
+
+
+class Reader:
+    """A view's way into the store. The buffer makes one per call.
+
+    Ids may have any shape, and need not be held: the results' `mask` says which are real. Keep
+    the batch axis `B` first.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        options: Sequence[tuple[Option, PyTree]] = (),
+        anchors: Anchors | None = None,
+        keys: Callable[[], Array] | None = None,
+        *,
+        bulk: bool = False,
+    ) -> None:
+        self._store, self._layout, self._options = store, store.layout, options
+        self._anchors, self._keys, self._bulk = anchors, keys, bulk
+        self._reads = _xla.Reads()
+
+    @property
+    def example(self) -> PyTree:
+        """One step as it is stored, with shapes and dtypes for leaves."""
+        return self._layout.schema.example
+
+    @property
+    def capacity(self) -> int:
+        """The most steps that one env holds."""
+        return self._layout.ring.capacity
+
+    def key(self) -> Array:
+        """A new PRNG key at each call. `Buffer.read` then needs its `key=`."""
+        assert self._keys
+        return self._keys()
+
+    def at(
+        self,
+        id: StepId,
+        fields: Sequence[str] | None = None,
+        *,
+        raw: bool = False,
+        replace: Mapping[str, PyTree] | None = None,
+        where: Array | None = None,
+    ) -> Rows:
+        """Reads steps. `data` is a `Step` or the plain item, with the shape of `id` in front.
+
+        `mask` is true where `Steps()` could draw the step.
+
+        Args:
+            id: The steps to read.
+            fields: Names of `Step` fields. The others are `None`, except for the flags.
+            raw: Gives observations as they are stored, neither stacked nor normalized.
+            replace: Entries to put in a dict observation, before it is stacked and normalized.
+                Each is shaped like the stored one, with the shape of `id` in front.
+            where: Like `id`. Where to replace them; by default everywhere.
+        """
+        layout, id = self._layout, _checked(id)
+        names = list(layout.schema.fields if fields is None or layout.schema.plain else fields)
+        for name in names:
+            _arguments.choice("Each of fields", name, Step._fields)
+        observed = [
+            name for name in _OBSERVATIONS if name in names and name in layout.schema.fields
+        ]
+        stacks = layout.stack is not None and not raw
+        wanted = [name for name in names if not (stacks and name in observed)]
+        found = self._gather(id, [*wanted, "frame", "return_to_go", "end"])
+        timestep = found["timestep"]
+
+        for name in observed:
+            position = jnp.minimum(timestep, self.capacity) + int(name == "next_obs")
+            obs = self._frames(id, found, name, position if stacks else None)
+            if replace:
+                obs = _edited(obs, replace, where, id.env.ndim, stacks)
+            for option, own in () if raw else self._options:
+                obs = option._present(own, layout, obs, position)
+            found[name] = obs
+
+        found |= {"terminated": found["end"] == TERMINATED, "truncated": found["end"] == TRUNCATED}
+        if "first" in layout.schema.required_flags:
+            found["first"] = timestep == 0
+        step = Step(**{name: found.get(name) for name in Step._fields})
+        data = step.extras if layout.schema.plain else step
+        return Rows(data, self._drawable(id, timestep), id, timestep, found.get("return_to_go"))
+
+    def run(
+        self,
+        id: StepId,
+        start: int,
+        length: int,
+        fields: Sequence[str] | None = None,
+        *,
+        within_episode: bool = True,
+        raw: bool = False,
+    ) -> Rows:
+        """Reads `length` consecutive steps from `start` steps after each id, on a new last axis.
+
+        `start` may be negative. With `within_episode`, steps of other episodes than the id's are
+        masked. The other arguments are those of `at`.
+        """
+        id, start = _checked(id), _arguments.integer("start", start, -_arguments.INT32_MAX)
+        rows = self.at(run_from(moved(id, start), length), fields, raw=raw)
+        if not within_episode:
+            return rows
+        offset = start + iota(rows.timestep.shape, -1)
+        same = rows.timestep >= offset
+        if start < 0:
+            same &= -offset <= self.steps_before(id)[..., None] + (offset >= 0)
+        return rows.replace(mask=rows.mask & same)
+
+    def holds(self, id: StepId) -> Array:
+        """Whether each step is held."""
+        return self._store.holds(_checked(id))
+
+    def steps_before(self, id: StepId) -> Array:
+        """How many earlier steps of each id's episode are held; -1 if the id is not."""
+        older = take(self._store.size, id.env) - 1 - self._store.age(id)
+        return jnp.where(self.holds(id), jnp.minimum(self._gather(id)["timestep"], older), -1)
+
+    def steps_after(self, id: StepId) -> Array:
+        """How many later steps of each id's episode are held; -1 if the id is not."""
+        store, held = self._store, self.holds(id)
+        if WHOLE_EPISODES not in self._layout.rules:
+
+            def goes_on(steps: Array) -> Array:
+                later = store.read(moved(id, steps), ["timestep"])["timestep"]
+                return (steps <= store.age(id)) & (later >= steps)
+
+            return jnp.where(held, bisect(goes_on, held.shape, self.capacity - 1), -1)
+        starts = Anchors(store, WHOLE_EPISODES)
+        found = self._gather(id, [starts._name])
+        rank = found[starts._name] + unsigned(found["timestep"] == 0)  # That of the next episode.
+        started = rank != take(starts._cursor.count, id.env)
+        until_next = signed(starts._marker(id.env, rank).step - id.step) - 1
+        return jnp.where(held, jnp.where(started, until_next, store.age(id)), -1)
+
+    def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
+        """As `Buffer.shift`."""
+        inside = jnp.clip(offset, -self.steps_before(id), self.steps_after(id))
+        return valid_where(self.holds(id) & (clip | (inside == offset)), moved(id, inside))
+
+    def future(self, key: Array, id: StepId, *, gamma: Any = None, min_offset: Any = 0) -> StepId:
+        """As `Buffer.future`."""
+        min_offset = jnp.maximum(min_offset, 0)
+        choices = jnp.maximum(self.steps_after(id) - min_offset + 1, 0)
+        if gamma is None:
+            offset = random.below(key, choices, choices.shape)
+        else:
+            offset = random.geometric(key, jnp.log(jnp.asarray(gamma, jnp.float32)), choices)
+        return valid_where(choices > 0, moved(id, min_offset + offset))
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> StepId:
+        """More of the view's anchors, drawn uniformly; if sharded, from this device's envs."""
+        assert self._anchors
+        return valid_where(
+            self._anchors.count.any(), self._anchors.id(*self._anchors.draw(key, shape))
+        )
+
+    def _gather(self, id: StepId, names: Sequence[str] = ()) -> dict[str, Any]:
+        found = self._store.read(id, [*names, "timestep"], bulk=self._bulk)
+        self._reads.note(found["timestep"])
+        return found
+
+    def _frames(
+        self, id: StepId, found: dict[str, Any], name: str, position: Array | None
+    ) -> PyTree:
+        """The stored `obs` or `next_obs`; with their `position` in the episode, `[..., stack]`."""
+        layout, shared = self._layout, self._store.frames
+        if shared is not None:
+            id = StepId(id.env, found["frame"] + int(name == "next_obs"))
+        if position is not None:
+            back = layout.history - iota((*position.shape, layout.history + 1), -1)
+            back = jnp.minimum(back, position[..., None])
+            id = moved(StepId(id.env[..., None], id.step[..., None]), -back)
+        if shared is not None:
+            return layout.frame_ring.read(
+                shared, self._store.tables["frames"], *id, bulk=self._bulk
+            )
+        return (found if position is None else self._gather(id, [name]))[name]
+
+    def _drawable(self, id: StepId, timestep: Array) -> Array:
+        layout, mask = self._layout, self.holds(id)
+        if layout.history:
+            mask &= self.holds(moved(id, -jnp.minimum(timestep, layout.history)))
+            mask &= timestep >= layout.min_timestep
+        if layout.finished_only:
+            mask &= self._store.age(id) >= take(self._store.open_steps, id.env)
+        return mask
+
+
+def _checked(id: Any) -> StepId:
+    if not isinstance(id, StepId) or id.env.shape != id.step.shape or id.step.dtype != jnp.uint32:
+        raise TypeError(
+            f"id must be a StepId of two arrays of one shape, the second uint32; got {id!r}. Make "
+            "ids with the reader's shift, future or draw."
+        )
+    return id
+
+
+def _edited(
+    obs: PyTree, entries: Mapping[str, PyTree], where: Array | None, axes: int, stacks: bool
+) -> PyTree:
+    def pick(new: Array, old: Array) -> Array:
+        new = jnp.broadcast_to(jnp.expand_dims(new, axes) if stacks else new, old.shape)
+        return new if where is None else jnp.where(align(where, old), new, old)
+
+    new = {key: jax.tree.map(pick, value, obs[key]) for key, value in entries.items()}
+    if not hasattr(obs, "update"):
+        return type(obs)({**obs, **new})
+    obs = copy.copy(obs)
+    obs.update(new)
+    return obs

@@ -1,0 +1,104 @@
+"""What every view provides."""
+
+import abc
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import keystr
+
+from jaxreplay._arrays.indexing import align, blank_unless, zero_unless
+from jaxreplay._config import Config
+from jaxreplay._parts.reader import Reader
+from jaxreplay._sample import Rows, is_rows
+from jaxreplay._step import PyTree, StepId, valid_where
+from jaxreplay._store.rule import Rule
+
+
+class View(Config, abc.ABC):
+    """Says which steps are anchors, and what row an anchor becomes.
+
+    A subclass is a frozen dataclass of its annotated fields. It defines `rule` and `rows`.
+
+    Examples:
+        >>> from jaxreplay import Buffer, Step
+        >>> class Starts(View):
+        ...     def rule(self):
+        ...         return Rule(first_only=True)
+        ...     def rows(self, reader, anchor):
+        ...         return reader.at(anchor)
+        >>> buffer = Buffer(8, view=Starts())
+        >>> state = buffer.extend(buffer.init(Step(obs=0)), Step(obs=[10, 11, 12]))
+        >>> buffer.sample(state, jax.random.key(0), 2).data.obs.tolist()
+        [10, 10]
+    """
+
+    _joins_anchors: ClassVar[bool] = False
+    """Whether a row is made of many uniform draws, so that its anchor's chance says little."""
+
+    @abc.abstractmethod
+    def rule(self) -> Rule:
+        """Which steps are anchors."""
+
+    @abc.abstractmethod
+    def rows(self, reader: Reader, anchor: StepId) -> Rows:
+        """What `[B]` anchors become. The buffer masks the rows of those that are invalid."""
+
+    def check(self, example: PyTree) -> None:
+        """Raises if the view cannot serve steps like `example`, made of `ShapeDtypeStruct`s."""
+
+    @property
+    def zeroes_padding(self) -> bool:
+        """Whether `data` is zeroed where `mask` is false. A row with no anchor always is."""
+        return True
+
+    def _check_buffer(self, buffer: Any) -> None:
+        """Raises if the view cannot work in this `Buffer`, whatever the example."""
+
+    def _steps_held_whole(self, history: int) -> int:
+        """How many steps of an env a full row needs, if each has `history` earlier frames."""
+        rule = self.rule()
+        return history + rule.before + 1 + rule.after
+
+    def _as_variant_of(self, declared: "View") -> "View | None":
+        """This view, given to one call, if it is to stand for `declared` and have its sampler."""
+        return None
+
+
+def masked(view: View | None, rows: Rows, valid: Array, name: str = "rows") -> Rows:
+    """Blanks what is not `valid`, or is padding. Refuses shapes that would only broadcast."""
+    if not is_rows(rows):
+        raise TypeError(
+            f"{view!r}.rows must return Rows, as the reader gives; got {type(rows).__name__}."
+        )
+    shape = rows.timestep.shape
+    fronts = [
+        (f"{name}.timestep", shape[: valid.ndim], valid.shape),
+        (f"{name}.id", rows.id.env.shape, shape),
+    ]
+    fronts += [] if rows.mask is True else [(f"{name}.mask", jnp.shape(rows.mask), shape)]
+    values = rows.replace(mask=None, id=None, timestep=None)._asdict()
+    for path, x in jax.tree.leaves_with_path(values, is_rows):
+        got = jnp.shape(x.timestep if is_rows(x) else x)
+        fronts.append((f"{name}.{path[0].key}{keystr(path[1:])}", got[: len(shape)], shape))
+    for leaf, got, wanted in fronts:
+        if got != wanted:
+            raise ValueError(
+                f"{view!r}: {leaf} starts with the shape {got}, expected {wanted}. To mix shapes, "
+                "return Rows of shape [B], and put the longer Rows, whole, inside their data."
+            )
+    valid = jnp.broadcast_to(align(valid, rows.timestep), shape)
+    mask = valid & jnp.asarray(rows.mask, bool)
+    kept = mask if view is None or view.zeroes_padding else valid
+
+    def blank(path: Any, x: Any) -> Any:
+        if is_rows(x):
+            return masked(view, x, mask, f"{name}.data{keystr(path)}")
+        return blank_unless(kept, jnp.asarray(x))
+
+    data, returns = (
+        jax.tree.map_with_path(blank, rows.data, is_leaf=is_rows),
+        blank_unless(kept, rows.return_to_go),
+    )
+    return Rows(data, mask, valid_where(mask, rows.id), zero_unless(mask, rows.timestep), returns)

@@ -1,0 +1,122 @@
+"""The one static description of a state: what a buffer and an example decide."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay._arrays.returns import float_dtype
+from jaxreplay._store.frame_ring import FrameRing
+from jaxreplay._store.ring import Ring
+from jaxreplay._store.rule import Rule, has_holes
+from jaxreplay._store.schema import Field, Schema
+from jaxreplay._store.table import Table
+
+_REVISION = 3
+"""Raise it with any change to what the arrays of a state mean."""
+
+_WORD = Field.single((), jnp.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Each part of a buffer fills in the fields that concern it."""
+
+    given: Schema
+    """What the user adds."""
+    schema: Schema
+    """What is stored of it."""
+    ring: Ring
+    env_axis: bool
+    rules: tuple[Rule, ...] = ()
+    """Whose anchors the state can find. The first is that of the default view."""
+    stack: int | None = None
+    """An observation is read as this many frames."""
+    stack_axis: int = 0
+    min_timestep: int = 0
+    """Earlier steps of an episode cannot be drawn."""
+    finished_only: bool = False
+    """Steps of an open episode cannot be drawn."""
+    shares_frames: bool = False
+    has_returns: bool = False
+    lookahead: int = 0
+    """An anchor's row grows until this many steps follow it. It is 0 unless a sampler asks."""
+    longest_write: int = 2**31
+    """The most steps per env that may be appended before the parts catch up."""
+    part_states: tuple[str, ...] = ()
+    """In words, the arrays that the parts keep."""
+
+    def replace(self, **fields: Any) -> "Layout":
+        return dataclasses.replace(self, **fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what is cached, so that the version that unpickles it works out its own key."""
+        return Layout, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A name that differs wherever the same arrays would mean something else."""
+        leaves = [
+            (self.schema.names(name), list(map(str, field.leaves)))
+            for name, field in (*self.schema.recorded, *self.table.columns)
+        ]
+        facts = leaves, self.ring, self.rules, self.history, self.lookahead, self.part_states
+        digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+        return f"jaxreplay_layout_{_REVISION}_{digest[:12]}"
+
+    @property
+    def history(self) -> int:
+        """How many earlier frames a step needs."""
+        return (self.stack or 1) - 1
+
+    def settle(self, rule: Rule) -> Rule:
+        """A view's rule, with the conditions of this buffer."""
+        least = rule.before + self.min_timestep if self.min_timestep else 0
+        return dataclasses.replace(
+            rule,
+            min_timestep=max(rule.min_timestep, least),
+            finished_only=rule.finished_only or self.finished_only,
+            needs_next_obs=rule.needs_next_obs and "next_obs" not in self.schema.fields,
+            lookahead=None,
+        )
+
+    def name(self, rule: Rule) -> str:
+        """The key of a rule's index and span, and the column of its ranks."""
+        return f"rank{self.rules.index(rule)}"
+
+    @property
+    def indexed(self) -> dict[str, Rule]:
+        return {self.name(rule): rule for rule in self.rules if has_holes(rule)}
+
+    @property
+    def ranks(self) -> Ring:
+        """The ring of every index, and of the priorities."""
+        return Ring(self.ring.capacity, self.ring.num_envs)
+
+    @functools.cached_property
+    def frame_ring(self) -> FrameRing:
+        ring = dataclasses.replace(self.ring, capacity=self.ring.capacity + 1)
+        return FrameRing(ring, self.schema.fields["obs"])
+
+    @functools.cached_property
+    def index_table(self) -> Table:
+        return Table(self.ring.slots, (("marker", _WORD),))
+
+    @functools.cached_property
+    def table(self) -> Table:
+        fields = self.schema.fields | dict.fromkeys(self.indexed, _WORD)
+        fields |= {"timestep": Field.single((), jnp.int32), "end": _WORD}
+        if self.shares_frames:
+            del fields["obs"], fields["next_obs"]
+            fields["frame"] = _WORD
+        if self.has_returns:
+            terms = [fields[n].leaves[0] for n in ("reward", "continuation") if n in fields]
+            shape = np.broadcast_shapes(*(leaf.shape for leaf in terms))
+            fields["return_to_go"] = Field.single(shape, float_dtype(terms[0]))
+        # What n-step sums and returns read stands together, between the two observations.
+        order = ("obs", "action", "extras", *self.indexed, "frame", "return_to_go", "timestep")
+        order += ("end", "reward", "continuation", "next_obs")
+        return Table(self.ring.slots, tuple((n, fields[n]) for n in order if n in fields))
