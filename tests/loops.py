@@ -11,6 +11,8 @@ from jaxreplay import (
     Hindsight,
     Normalize,
     Priority,
+    Queue,
+    Recent,
     Step,
     Steps,
     Tape,
@@ -37,8 +39,15 @@ SETTINGS = {
     "steps": ({"view": Steps()}, True),
     "n-step": ({"view": Transitions(3), "normalize": Normalize()}, True),
     "derived next_obs": ({"view": Transitions(), "priority": Priority()}, False),
-    "windows": ({"view": Windows(3, stride=2, include_last=False)}, False),
+    "windows": (
+        {
+            "view": Windows(3, stride=2, include_last=False, before=2, fill="edge"),
+            "sampler": Recent(99, last=500),
+        },
+        False,
+    ),
     "cross": ({"view": Windows(3, episodes="cross"), "frames": Frames(2)}, False),
+    "queue": ({"view": Transitions(3), "sampler": Queue(Priority(), stride=2)}, False),
     "padded": (
         {"view": Windows(3, episodes="pad"), "return_to_go": 0.9, "priority": Priority()},
         True,
@@ -53,7 +62,7 @@ SETTINGS = {
 class Loop:
     def __init__(self, name, capacity=32, wrap=lambda buffer: buffer):
         options, self.recorded = SETTINGS[name]
-        self.prioritised = "priority" in options
+        self.prioritised, self.name = "priority" in options or name == "queue", name
         self.buffer = wrap(Buffer(capacity, NUM_ENVS, **options))
         self.example = jax.eval_shape(
             lambda: jax.tree.map(lambda x: x[0], self.step(jnp.zeros(NUM_ENVS)))
@@ -79,8 +88,11 @@ class Loop:
 
     def learn(self, state, key):
         """Samples, updates priorities, and returns a number that depends on the whole batch."""
-        batch = self.buffer.sample(state, key, BATCH_SIZE)
+        state, batch = self.buffer.take(state, key, BATCH_SIZE)
         leaves = jax.tree.leaves((batch.data, batch.weight, batch.return_to_go))
+        if self.name == "windows":
+            goal = self.buffer.future(state, key, batch.anchor, gamma=0.9)
+            leaves += jax.tree.leaves(self.buffer.read(state, goal, view=Steps()).data)
         loss = sum(x.astype(jnp.float32).reshape(BATCH_SIZE, -1).mean(1) for x in leaves)
         if self.prioritised:
             state = self.buffer.update_priorities(state, batch.anchor, loss)

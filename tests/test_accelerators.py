@@ -56,7 +56,7 @@ def _lean(target, fn, *args, loops=None, scratch=2**24):
     lowered = lowering.lower(fn, args, absent_devices(target)[0])
     compiled = lowered.compile()
     program, (state,) = Program(compiled.as_text()), lowering.states(args)
-    levels = state.priorities.tree[:2] if state.priorities else ()
+    levels = state.entries["Priority"].tree[:2] if "Priority" in state.entries else ()
     arrays = copies.stores(Program(lowered.as_text(dialect="hlo", debug_info=True)))
     assert copies.copies(program, arrays | {Array.of(x) for x in (*state.bulk, *levels)}) == []
     assert loops is None or len(program.loops()) == loops

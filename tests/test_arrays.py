@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 
-from jaxreplay._arrays import sum_tree
+from jaxreplay._arrays import random, sum_tree
 from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import running_sum
 from jaxreplay._arrays.moments import Total
-from jaxreplay._arrays.random import Random, scale, threefry
+from jaxreplay._arrays.random import scale
 from jaxreplay._arrays.returns import n_step_sum
+from jaxreplay._xla import threefry
 from tests.model.comparing import assert_frequencies
 
 pytestmark = pytest.mark.core
@@ -22,7 +23,7 @@ RNG = np.random.default_rng(0)
 
 def test_threefry_is_jaxs():
     key, counters = (RNG.integers(2**32, size=n, dtype=np.uint32) for n in (2, 64))
-    ours = jax.jit(lambda key, x: jnp.concatenate(threefry(tuple(key), x[:32], x[32:])))
+    ours = jax.jit(lambda key, x: jnp.concatenate(threefry(key, x[:32], x[32:])))
     np.testing.assert_array_equal(ours(key, counters), threefry_2x32(key, counters))
 
 
@@ -43,11 +44,25 @@ def test_scale_is_the_exact_product():
 def test_draws_are_uniform_and_independent_between_calls_and_keys(impl):
     @jax.jit
     def pair(key):
-        random = Random(key)
-        return random.below(jnp.int32(5), (4000,)) * 3 + random.below(jnp.int32(3), (4000,))
+        key = random.as_key(random.key_words(key))
+        return random.below(key, jnp.int32(5), (4000,)) * 3 + random.below(
+            key, jnp.int32(3), (4000,), 1
+        )
 
     first, second = (np.asarray(pair(jax.random.key(seed, impl=impl))) for seed in (0, 1))
     assert_frequencies(first * 15 + second, np.full(225, 1 / 225), impl)
+
+
+@pytest.mark.parametrize("half_life", [3.0, 2.0**25, np.inf])
+def test_geometric_draws_are_right_in_their_high_and_their_low_digits(half_life):
+    bound, rate = 2**27 + 5, np.float32(-np.log(2) / half_life)
+    drawn = np.asarray(
+        jax.jit(random.geometric)(jax.random.key(0), rate, np.full(20_000, bound, np.int32))
+    )
+    assert drawn.min() >= 0 and drawn.max() < bound
+    for digits, unit in ((np.minimum(drawn >> 24, 7), 2**24), (drawn % 8, 1)):
+        shares = 2 ** (-np.arange(8) * unit / half_life)
+        assert_frequencies(digits, shares / shares.sum(), unit)
 
 
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 1000, 5000])

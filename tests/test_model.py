@@ -10,7 +10,8 @@ from jaxreplay._core import writing
 from tests.counters import with_counters
 from tests.model import CONFIGS, Model, Pure, operations, run
 
-CORE = ("prioritised frames", "hooks")
+MARKS = dict.fromkeys(("queue, then priorities", "hooks"), pytest.mark.core)
+MARKS |= dict.fromkeys((name for name in CONFIGS if name.startswith("queue of")), pytest.mark.slow)
 
 # Most histories then take the step, rank and frame counters past 2**31 or 2**32.
 earlier_steps = st.sampled_from([0, 0, 2**31 - 9, 2**32 - 4, 2**32 - 15])
@@ -23,9 +24,7 @@ def check(config, history, added):
     run(subject, Model(config, added), history)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.core] if n in CORE else []) for n in CONFIGS]
-)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in CONFIGS])
 @fewer_examples
 @given(history=operations(), added=earlier_steps)
 def test_random_histories(name, history, added):

@@ -42,7 +42,9 @@ def _expected_chances(model, view, devices):
     ("name", "shape", "kind"),
     [
         ("prioritised frames", (4,), AxisType.Explicit),
-        ("hooks", (2, 2), AxisType.Auto),
+        ("queue, then priorities", (2, 2), AxisType.Auto),
+        pytest.param("hooks", (2, 2), AxisType.Auto, marks=pytest.mark.thorough),
+        ("recent, one reward for two agents", (2,), AxisType.Explicit),
         pytest.param(
             "prioritised frames, derived next_obs",
             (2, 2),
@@ -58,7 +60,11 @@ def test_random_histories(name, shape, kind, history):
     config, devices = CONFIGS[name], shape[0]
     sharded = Pure(ShardedBuffer(config.buffer, _mesh(shape, kind), "data"), config.example)
     # The plain buffer, which other tests hold against the model, gives each row's values.
-    plain, model, twin = Pure(config.buffer, config.example), Model(config), Model(config)
+    plain, model, twin = (
+        Pure(config.buffer, config.example),
+        Model(config, 0, devices),
+        Model(config),
+    )
     for operation in history:
         apply(sharded, model, operation)
         apply(plain, twin, operation)
@@ -72,7 +78,17 @@ def test_random_histories(name, shape, kind, history):
         assert_close(values(sharded.read(some)), values(plain.read(some)), "read")
     for call in (lambda b: b.shift(ids, 2), lambda b: b.episode_stats(), lambda b: b.size()):
         assert_close(jax.device_get(call(sharded)), jax.device_get(call(plain)), "counts")
-    assert vars(sharded.stats()) | {"nbytes": 0} == vars(plain.stats()) | {"nbytes": 0}
+    assert_close(*(jax.device_get(b.steps_left(ids)) for b in (sharded, plain)), "steps_left")
+    assert_close(
+        *(jax.device_get(b.future(ids, gamma=0, min_offset=1)) for b in (sharded, plain)), "future"
+    )
+    own = {
+        "nbytes": sharded.state.nbytes,
+        "dropped_anchors": model.queue.dropped if model.queue else 0,
+    }
+    assert vars(sharded.stats()) == vars(plain.stats()) | own
+    if model.queue:
+        assert sharded.waiting().tolist() == [len(model.queue.waiting(e)) for e in range(4)]
 
     chances = _expected_chances(model, config.declared[0], devices)
     assert sharded.num_anchors() == len(chances)
@@ -85,7 +101,7 @@ def test_random_histories(name, shape, kind, history):
     np.testing.assert_allclose(batch.probability, q, rtol=1e-4)
     weight = np.zeros_like(p)
     if (drawn := p > 0).any():
-        importance = p[drawn] ** -config.buffer.priority.beta
+        importance = p[drawn] ** -getattr(model.sampler, "beta", 0)
         weight[drawn] = p[drawn] / q[drawn] * importance / importance.max()
     np.testing.assert_allclose(batch.weight, weight, rtol=1e-4)
     expected = [q for _, q in chances.values()]

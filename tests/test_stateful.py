@@ -17,7 +17,7 @@ from jaxreplay._stateful import buffer as stateful
 from tests.model import CONFIGS, Model, operations, run
 
 
-@pytest.mark.parametrize("name", ["hooks, frames", "prioritised frames, derived next_obs"])
+@pytest.mark.parametrize("name", ["hooks, frames", "queue, no reward"])
 @settings(max_examples=6)
 @given(history=operations())
 def test_random_histories(name, history):

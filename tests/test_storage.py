@@ -86,7 +86,8 @@ def test_a_tree_of_three_kept_levels_draws_its_leaves(platform):
     def drawn(key):
         tree = sum_tree.assign(sum_tree.zeros(300_000), leaf, value + 9, value > 9)
         tree = sum_tree.assign(tree, leaf, value, value < 9, largest=True)
-        return sum_tree.draw(tree, sum_tree.Random(key), 999)
+        found = sum_tree.draw(tree, key, 999)
+        return found, sum_tree.values(tree, found), sum_tree.total(tree).repeat(999)
 
     found, values, total = map(np.asarray, drawn(jax.random.key(0)))
     assert set(zip(found, values, total, strict=True)) == {

@@ -20,6 +20,11 @@ def compare(subject, model, *, batches=1, samples_when_empty=True):
     rows = views.Rows(model)
     _compare_contents(subject, model)
     _compare_shift(subject, model)
+    if model.config.neighbours:
+        _compare_neighbours(subject, model)
+    if model.queue:
+        waiting = [np.int32(len(model.queue.waiting(env))) for env in range(len(model.streams))]
+        assert_close(jax.device_get(subject.waiting()), _for_each_env(model, waiting), "waiting")
     _compare_episode_stats(subject, model)
     _compare_stats(subject, model)
     if model.buffer.normalize:
@@ -37,6 +42,31 @@ def compare(subject, model, *, batches=1, samples_when_empty=True):
         if chances or samples_when_empty:
             drawn = [jax.device_get(subject.sample(BATCH_SIZE, view=view)) for _ in range(batches)]
             _compare_samples(drawn, model, view, rows, outcomes)
+        for sampler in model.config.samplers if chances and outcomes else ():
+            drawn = [jax.device_get(subject.sample(BATCH_SIZE, view=view, sampler=sampler))]
+            _compare_samples(drawn, model, view, rows, outcomes, sampler)
+
+
+def compare_take(batch, model):
+    """Takes as many rows from the model's queue, and compares them."""
+    batch, view = jax.device_get(batch), model.config.declared[0]
+    taken, anchors = model.queue.take(len(batch.weight)), model.find(batch.anchor)
+    waited = np.array([record is not None for record in taken])
+    assert [a if t else None for a, t in zip(anchors, taken, strict=True)] == taken
+    assert (batch.probability[waited] == 1).all() and (batch.weight[waited] == 1).all()
+    drawn = [anchor for anchor, t in zip(anchors, taken, strict=True) if not t]
+    if not model.sampler:
+        _assert_masked(row(batch, ~waited), view)
+    elif len(model.queue.turns) == 1:
+        assert all(drawn) or not model.probabilities(view)
+        _compare_chances(row(batch, ~waited), model, view, drawn)
+    if any(anchors):
+        rows, real = views.Rows(model), np.array([record is not None for record in anchors])
+        _identify(
+            row(batch, real),
+            [r for a in filter(None, anchors) for _, r in rows.outcomes(view, a)],
+            view,
+        )
 
 
 def assert_close(got, expected, what):
@@ -62,6 +92,8 @@ def _for_each_env(model, values, axis=0):
 def _compare_contents(subject, model):
     chances = model.probabilities(model.config.declared[0])
     unknown = None if model.buffer.return_to_go is None else model.blank.reward + np.float32("nan")
+    if unknown is not None and model.blank.continuation is not None:
+        unknown = unknown + model.blank.continuation
 
     def entry(record):
         return views.bare(record, record.data)._replace(
@@ -91,9 +123,29 @@ def _compare_shift(subject, model):
     offsets = np.random.default_rng(ids.step).choice(
         np.int32([-(2**31), -3, -2, -1, 0, 1, 2, 3, 2**31 - 1]), len(ids.env)
     )
-    pairs = zip(model.find(ids), offsets.tolist(), strict=True)
-    expected = [model.shift(record, offset).id if record else INVALID for record, offset in pairs]
-    assert_close(jax.device_get(subject.shift(ids, offsets)), stack(expected), "shift")
+    for clip in (True, False) if model.config.neighbours else (True,):
+        pairs = zip(model.find(ids), offsets.tolist(), strict=True)
+        expected = [model.shift(r, offset, clip) if r else INVALID for r, offset in pairs]
+        assert_close(
+            jax.device_get(subject.shift(ids, offsets, clip=clip)), stack(expected), "shift"
+        )
+
+
+def _compare_neighbours(subject, model):
+    ids = probes(model)
+    records = model.find(ids)
+    left = np.int32([len(record.rest) - 1 if record else -1 for record in records])
+    assert_close(jax.device_get(subject.steps_left(ids)), left, "steps_left")
+    many = jax.tree.map(lambda x: np.repeat(x[:, None], 256, axis=1), ids)
+    for gamma, least in ((None, 1), (0.5, 0), (0.0, 2), (1.0, 0)):
+        drawn = jax.device_get(subject.future(many, gamma=gamma, min_offset=least))
+        for i, choices in enumerate(left + 1 - least):
+            assert (drawn.env[i] == (ids.env[i] if choices > 0 else -1)).all()
+            if choices > 0:
+                shares = (1.0 if gamma is None else gamma) ** np.arange(choices)
+                offsets = np.int64(drawn.step[i] - many.step[i]) - least
+                assert offsets.min() >= 0 and offsets.max() < choices
+                assert_frequencies(offsets, shares / shares.sum(), f"future, {gamma=}")
 
 
 def _compare_episode_stats(subject, model):
@@ -127,6 +179,7 @@ def _compare_stats(subject, model):
     assert got.ignored_priorities == model.ignored_priorities
     assert got.terminations == sum(step.terminated for step in steps)
     assert model.plain or got.truncations == sum(step.truncated for step in steps)
+    assert got.dropped_anchors == (model.queue.dropped if model.queue else 0)
     terminated = sum(step.terminated for step in steps) / max(len(steps), 1)
     assert abs(got.terminated_fraction - terminated) < 1e-6
     rewards = [float(x) for s in steps if s.reward is not None for x in np.ravel(s.reward)]
@@ -161,21 +214,21 @@ def _assert_masked(batch, view):
         assert not leaf.any(), f"{view}: {jax.tree_util.keystr(path)} of a masked row"
 
 
-def _compare_chances(batch, model, view, anchors):
-    chances = model.probabilities(view)
-    expected = [chances.get(record, 0) for record in anchors], model.weights(view, anchors)
+def _compare_chances(batch, model, view, anchors, sampler=None):
+    chances = model.probabilities(view, sampler)
+    expected = [chances.get(record, 0) for record in anchors], model.weights(view, anchors, sampler)
     for got, wanted in zip((batch.probability, batch.weight), expected, strict=True):
         assert np.allclose(got, wanted, rtol=_TOLERANCE, atol=1e-37), f"{view}: {got} {wanted}"
 
 
-def _compare_samples(batches, model, view, rows, outcomes):
-    chances = model.probabilities(view)
+def _compare_samples(batches, model, view, rows, outcomes, sampler=None):
+    chances = model.probabilities(view, sampler)
     if not chances:
         return _assert_masked(batches[0], view)
     for batch in batches:
         anchors = model.find(batch.anchor)
         assert set(anchors) <= set(chances), f"{view} drew what is no anchor"
-        _compare_chances(batch, model, view, anchors)
+        _compare_chances(batch, model, view, anchors, sampler)
     drawn = jax.tree.map(lambda *xs: np.concatenate(xs), *batches)
     if isinstance(view, Tape):
         return _compare_tapes(drawn, model, view, rows)

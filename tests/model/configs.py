@@ -13,10 +13,13 @@ from jaxreplay import (
     Hindsight,
     Normalize,
     Priority,
+    Queue,
+    Recent,
     Step,
     Steps,
     Tape,
     Transitions,
+    Uniform,
     Windows,
 )
 
@@ -30,6 +33,8 @@ class Config:
     extend_lengths: tuple[int, ...]
     undeclared: tuple = ()  # Further views, given to each call.
     flags: tuple[str, ...] = ("terminated", "truncated", "first")  # Those that adds give.
+    samplers: tuple = ()  # Given to single calls.
+    neighbours: bool = False  # Whether to compare `future`, `steps_left` and `shift(clip=False)`.
 
     @property
     def declared(self):
@@ -68,6 +73,10 @@ _EXTRAS = {"latent": _floats(2), "seen": np.False_}
 # These use only methods that NumPy and JAX share, so that the model can call them too.
 def _closeness(achieved, desired):
     return -abs(achieved - desired).sum()
+
+
+def _with_cost(achieved, desired, step):
+    return _closeness(achieved, desired) - step.action + step.obs["desired_goal"].sum()
 
 
 def _reached(achieved, desired):
@@ -121,7 +130,7 @@ CONFIGS = {
                 Windows(3),
                 Windows(2, stride=2, include_last=False),
                 Windows(4, episodes="cross", stride=3),
-                Windows(10, episodes="pad"),
+                Windows(10, episodes="pad", before=3),
             ),
         ),
         _step(_floats(), recorded=False, action=None, reward=None, first=np.False_),
@@ -132,6 +141,7 @@ CONFIGS = {
         _step(_floats()),
         (11,),
         undeclared=(Transitions(2, 1.0),),
+        neighbours=True,
     ),
     "return_to_go": Config(
         Buffer(
@@ -184,7 +194,7 @@ CONFIGS = {
         ),
         _step(_NESTED, recorded=False),
         (9,),
-        undeclared=(Transitions(4, 0.9),),
+        undeclared=(Transitions(3, 0.9, max_n_step=4),),
     ),
     "unpadded frames": Config(
         Buffer(
@@ -201,7 +211,11 @@ CONFIGS = {
         Buffer(
             18,
             2,
-            view=(Windows(3, episodes="cross", stride=2), Tape(5), Episodes(2, start="uniform")),
+            view=(
+                Windows(3, episodes="cross", stride=2, before=2),
+                Tape(5),
+                Episodes(2, start="uniform"),
+            ),
             frames=Frames(3, pad="zero"),
             priority=_PRIORITY,
             return_to_go=1.0,
@@ -222,7 +236,13 @@ CONFIGS = {
             view=(
                 _hindsight("future", terminated_fn=_reached),
                 _hindsight("final", 1, fraction=1.0),
-                _hindsight("episode", 2, fraction=0.5),
+                Transitions(
+                    2,
+                    0.5,
+                    hindsight=Hindsight(
+                        _with_cost, strategy="episode", fraction=0.5, with_step=True
+                    ),
+                ),
                 _hindsight("geometric", 2),
             ),
         ),
@@ -253,5 +273,51 @@ CONFIGS = {
         ),
         _step(_GOALS),
         (5,),
+    ),
+    "queue, no reward": Config(
+        Buffer(18, 3, view=Transitions(3, 0.5), sampler=Queue()),
+        _step(_floats(), recorded=False, reward=None),
+        (14,),
+        neighbours=True,
+    ),
+    "queue, then priorities": Config(
+        Buffer(
+            32,
+            4,
+            view=Windows(2, include_last=False, before=2, fill="edge"),
+            frames=Frames(2, pad=None),
+            sampler=Queue(_PRIORITY, stride=2),
+        ),
+        _step(_floats()),
+        (13,),
+        samplers=(Uniform(),),
+    ),
+    "recent, one reward for two agents": Config(
+        Buffer(
+            14,
+            2,
+            view=(Windows(3, episodes="pad", before=2, fill="edge"), Transitions(2, 0.5)),
+            sampler=Recent(1.5, last=4),
+            normalize=Normalize(skip=("sensors/legal",)),
+            return_to_go=0.5,
+        ),
+        _step({"sensors": {"legal": _floats(2), "speed": _floats()}}, continuation=_floats(2)),
+        (9,),
+        samplers=(Recent(last=2),),
+    ),
+    "queue of padded windows, then recent": Config(
+        Buffer(10, 2, view=Windows(3, episodes="pad"), sampler=Queue(Recent(2.0), stride=3)),
+        _step(_floats(), recorded=False),
+        (12,),
+    ),
+    "queue of streams": Config(
+        Buffer(7, view=Windows(3, episodes="cross", stride=2), sampler=Queue(Uniform(), stride=2)),
+        _step(_floats()),
+        (16,),
+    ),
+    "queue of episodes": Config(
+        Buffer(12, 2, view=Episodes(3), frames=Frames(2), sampler=Queue()),
+        _step(_floats()),
+        (9,),
     ),
 }

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.model.comparing import compare, probes
+from tests.model.comparing import compare, compare_take, probes
 from tests.model.trees import is_float, row, stack
 
 
@@ -21,6 +21,10 @@ class Operation(NamedTuple):
 
 
 _KINDS = {"add": 8, "extend": 6, "compare": 4, "update": 4, "write": 2, "cut": 2, "clear": 1}
+_KINDS |= {"take": 4}
+_UPDATES = ("add", "extend", "end_episodes", "clear", "write", "update_priorities")
+
+TAKEN = 6
 
 
 def operations():
@@ -45,11 +49,15 @@ class Pure:
     def _key(self):
         return self._rng.integers(2**32, size=2, dtype=np.uint32)
 
+    def take(self, size):
+        self.state, batch = self.buffer.take(self.state, self._key(), size)
+        return batch
+
     def __getattr__(self, name):
         method = functools.partial(getattr(self.buffer, name), self.state)
-        if name in ("add", "extend", "end_episodes", "clear", "write", "update_priorities"):
+        if name in (*_UPDATES, "reset_largest_priority"):
             return lambda *args, **kwargs: setattr(self, "state", method(*args, **kwargs))
-        if name in ("sample", "epoch"):
+        if name in ("sample", "epoch", "future"):
             return functools.partial(method, self._key())
         return functools.partial(method, key=self._key()) if name == "read" else method
 
@@ -75,9 +83,15 @@ def apply(subject, model, operation):
         subject.extend(*stack([envs(_advance(model, operation, rng)) for _ in range(length)]))
     elif kind == "cut":
         mask = rng.random(len(model.streams)) < operation.active
-        subject.end_episodes(envs(mask))
+        terminated = rng.random(len(mask)) < (0 if model.plain else 0.4)
+        subject.end_episodes(envs(mask), terminated=envs(terminated))
         for env in np.flatnonzero(mask):
-            model.end_episode(env)
+            model.end_episode(env, terminated[env])
+    elif kind == "take" and model.queue:
+        compare_take(subject.take(TAKEN), model)
+    elif kind == "take" and model.priority:
+        subject.reset_largest_priority()
+        model.reset_largest_priority()
     elif kind == "clear":
         keep_stats = bool(rng.integers(2))
         subject.clear(keep_stats=keep_stats)
@@ -87,7 +101,7 @@ def apply(subject, model, operation):
         fields = _random(model.config.writable, rng, len(ids.env))
         subject.write(ids, **fields)
         model.write(ids, **fields)
-    elif kind == "update" and model.buffer.priority:
+    elif kind == "update" and model.priority:
         ids = _some_ids(model, rng)
         values = rng.choice(np.float32([0, 0.1, 0.5, 1, 2, -3, 5, 9, np.nan, np.inf]), len(ids.env))
         subject.update_priorities(ids, values)

@@ -1,14 +1,17 @@
 """What a buffer holds, as lists of steps. There are no rings, and nothing is ever overwritten."""
 
 import dataclasses
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxreplay import Step, StepId
+from jaxreplay import Priority, Queue, Recent, Step, StepId
 from tests.model import views
+from tests.model.queue import Line
 from tests.model.trees import INVALID, is_float, overlay, padded, row
 
 
@@ -59,7 +62,7 @@ class Stream:
 class Model:
     """The buffer of `config`, each of whose envs has added and forgotten `added` steps."""
 
-    def __init__(self, config, added=0):
+    def __init__(self, config, added=0, devices=1):
         self.config, self.buffer = config, config.buffer
         self.streams = [Stream(added) for _ in range(self.buffer.num_envs or 1)]
         self.capacity = math.ceil(self.buffer.capacity / len(self.streams))
@@ -68,6 +71,10 @@ class Model:
         self.blank = jax.tree.map(np.zeros_like, self._stored(config.example, 0))
         self.observations = []
         self.priorities, self.largest_priority, self.ignored_priorities = {}, 1.0, 0
+        self.sampler, self.queue = self.buffer.sampler or self.buffer.priority, None
+        if isinstance(self.sampler, Queue):
+            self.sampler, self.queue = self.sampler.then, Line(self, self.sampler.stride, devices)
+        self.priority = self.sampler if isinstance(self.sampler, Priority) else None
 
     @property
     def records(self):
@@ -79,9 +86,19 @@ class Model:
         return [held.get(id) for id in zip(ids.env.tolist(), ids.step.tolist(), strict=True)]
 
     def add(self, env, step):
-        stream = self.streams[env]
         if not self.plain and step.first:
-            self.end_episode(env)
+            self._cut(env)
+        self._append(env, step)
+        if self.queue:
+            self.queue.after_write(env)
+
+    def end_episode(self, env, terminated=False):
+        self._cut(env, terminated)
+        if self.queue:
+            self.queue.after_write(env)
+
+    def _append(self, env, step):
+        stream = self.streams[env]
         id = StepId(np.int32(env), np.uint32(stream.added % 2**32))
         timestep = len(stream.episode.steps)
         record = Record(id, self._stored(step, timestep), stream.episode, timestep)
@@ -117,13 +134,16 @@ class Model:
             return len(held) + len({record.episode for record in held}) <= self.capacity + 1
         return len(held) <= self.capacity
 
-    def end_episode(self, env):
+    def _cut(self, env, terminated=False):
         stream = self.streams[env]
-        if stream.episode.steps:
-            last = stream.episode.steps[-1]
-            if not self.plain:
-                last.data = last.data.replace(truncated=np.True_)
-            self._finish(stream)
+        if not stream.episode.steps:
+            return
+        before, last = self.queue and self.queue.anchors(), stream.episode.steps[-1]
+        if not self.plain:
+            last.data = last.data.replace(**{"terminated" if terminated else "truncated": np.True_})
+        self._finish(stream)
+        if self.queue:
+            self.queue.forget(env, before - self.queue.anchors())
 
     def _finish(self, stream):
         episode, score = stream.episode, stream.score
@@ -154,6 +174,8 @@ class Model:
                 stream.score = Score()
         if not keep_stats:
             self.observations = []
+        if self.queue:
+            self.queue.clear()
 
     def write(self, ids, **fields):
         for i, record in enumerate(self.find(ids)):
@@ -174,7 +196,7 @@ class Model:
         return self.priorities
 
     def update_priorities(self, ids, values):
-        option, current, new = self.buffer.priority, self._current_priorities(), {}
+        option, current, new = self.priority, self._current_priorities(), {}
         for record, value in zip(self.find(ids), values.tolist(), strict=True):
             self.ignored_priorities += not math.isfinite(value)
             if record in current and math.isfinite(value):
@@ -183,29 +205,37 @@ class Model:
         current.update(new)
         self.largest_priority = max([self.largest_priority, *new.values()])
 
-    def is_prioritised(self, view):
-        served_by = views.declaration(self, view)
-        return self.buffer.priority is not None and served_by == self.config.declared[0]
+    def reset_largest_priority(self):
+        self.largest_priority = max(self._current_priorities().values(), default=1.0)
 
-    def probabilities(self, view):
+    def sampler_of(self, view):
+        return self.sampler if views.declaration(self, view) == self.config.declared[0] else None
+
+    def probabilities(self, view, sampler=None):
         """Each anchor's chance of being drawn."""
-        if self.is_prioritised(view):
+        sampler, anchors = sampler or self.sampler_of(view), views.anchors(self, view)
+        shares = dict.fromkeys(anchors, 1.0)
+        if isinstance(sampler, Priority):
             shares = self._current_priorities()
-        else:
-            shares = dict.fromkeys(views.anchors(self, view), 1.0)
+        for i, record in enumerate(anchors if isinstance(sampler, Recent) else ()):
+            age = sum(later.id.env == record.id.env for later in anchors[i + 1 :])
+            shares[record] = (age < (sampler.last or math.inf)) * 2 ** (
+                -age / (sampler.half_life or math.inf)
+            )
         total = sum(shares.values())
         return {record: share / total for record, share in shares.items()}
 
-    def weights(self, view, anchors):
+    def weights(self, view, anchors, sampler=None):
         """The importance weights of a batch of anchors, with None for masked rows."""
-        chances = self.probabilities(view)
-        beta = self.buffer.priority.beta if self.is_prioritised(view) else 0
+        chances = self.probabilities(view, sampler)
+        beta = getattr(sampler or self.sampler_of(view), "beta", 0)
         weights = np.array([chances[record] ** -beta if record else 0.0 for record in anchors])
-        return weights / (weights.max() or 1)
+        return weights / (weights.max(initial=0) or 1)
 
-    def shift(self, record, offset):
+    def shift(self, record, offset, clip=True):
         held = [other for other in record.episode.steps if other.held]
-        return held[min(max(held.index(record) + offset, 0), len(held) - 1)]
+        index = min(max(wanted := held.index(record) + offset, 0), len(held) - 1)
+        return held[index].id if clip or index == wanted else INVALID
 
     def obs_stats(self):
         option = self.buffer.normalize
@@ -220,7 +250,13 @@ class Model:
             spread = np.std(seen, 0, np.float64, ddof=1) if seen[1:] else np.zeros(blank.shape)
             return np.clip(spread, option.min_std, option.max_std)
 
-        return tuple(jax.tree.map(f, self.blank.obs, *self.observations) for f in (mean, std))
+        stats = [jax.tree.map(f, self.blank.obs, *self.observations) for f in (mean, std)]
+        for path in option.skip:
+            *outer, key = path.split("/")
+            for tree, neutral in zip(stats, (np.zeros_like, np.ones_like), strict=True):
+                node = functools.reduce(operator.getitem, outer, tree)
+                node[key] = jax.tree.map(neutral, node[key])
+        return tuple(stats)
 
 
 _WRITABLE = ("reward", "action", "extras")

@@ -85,7 +85,7 @@ class Rows:
                 if chance
             ]
         if isinstance(view, Windows):
-            return [(1.0, self.sequence(view, anchor, _window(self.model, view, anchor)))]
+            return [(1.0, self._window(view, anchor))]
         assert isinstance(view, Episodes)
         steps = anchor.episode.steps
         last = max(len(steps) - view.length, 0)
@@ -99,6 +99,24 @@ class Rows:
     def sequence(self, view, anchor, records):
         steps = [self.step(record) for record in records[: view.length]]
         return padded(steps, blank(steps[0]), view.length)._replace(anchor=anchor.id)
+
+    def _window(self, view, anchor):
+        stream = self.model.streams[anchor.id.env].held
+        earlier = stream if view.episodes == "cross" else anchor.episode.steps
+        earlier = [
+            r for r in earlier[: earlier.index(anchor)] if r.held and _is_drawable(self.model, r)
+        ]
+        earlier = earlier[max(len(earlier) - view.before, 0) :]
+        steps = [self.step(record) for record in earlier + _window(self.model, view, anchor)]
+
+        def padding(nearest):
+            edge = {"data": nearest.data, "return_to_go": nearest.return_to_go}
+            return blank(nearest)._replace(**edge if view.fill == "edge" else {})
+
+        steps = [padding(steps[0])] * (view.before - len(earlier)) + steps
+        return padded(steps, padding(steps[-1]), view.before + view.length)._replace(
+            anchor=anchor.id
+        )
 
     def _step(self, record):
         data = record.data
@@ -148,20 +166,21 @@ class Rows:
 
     def _relabelled(self, record, hindsight, goal):
         step, achieved = record.data, record.data.next_obs[hindsight.achieved]
-        step = step.replace(reward=hindsight.reward_fn(achieved, goal))
+        more = [step] * hindsight.with_step
+        step = step.replace(reward=hindsight.reward_fn(achieved, goal, *more))
         if hindsight.terminated_fn is None:
             return step
-        terminated = hindsight.terminated_fn(achieved, goal)
+        terminated = hindsight.terminated_fn(achieved, goal, *more)
         ends = step.terminated | step.truncated
         return step.replace(terminated=terminated, truncated=ends & ~terminated)
 
     def _transition(self, view, anchor, hindsight, goal):
         reward, discount, taken = 0.0, 1.0, []
-        for record in anchor.rest[: view.n_step]:
+        for record in anchor.rest[: min(max(view.n_step, 1), view.max_n_step or view.n_step)]:
             if not _is_usable(self.model, record):
                 break
             step = record.data if goal is None else self._relabelled(record, hindsight, goal)
-            reward = reward + discount * step.reward
+            reward = reward + discount * (0 if step.reward is None else step.reward)
             discount = discount * factor(step, view.gamma)
             taken.append(record)
             if step.terminated:
@@ -173,7 +192,7 @@ class Rows:
         data = Transition(
             obs=self.normalized(obs),
             action=anchor.data.action,
-            reward=np.float32(reward),
+            reward=None if step.reward is None else np.float32(reward + 0 * discount),
             discount=np.float32(discount),
             next_obs=self.normalized(next_obs),
             terminated=step.terminated,
