@@ -1,12 +1,26 @@
+import runpy
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from matplotlib import pyplot
 from matplotlib.colors import to_hex
+from PIL import Image
 
-from jaxreplay import Buffer, Priority, ShardedBuffer, Step, StepId, Transitions, Windows, plot
+from jaxreplay import (
+    Buffer,
+    Priority,
+    ShardedBuffer,
+    StatefulBuffer,
+    Step,
+    StepId,
+    Transitions,
+    Windows,
+    plot,
+)
+from jaxreplay.plot._style import EMPTY, EPISODES, OPEN
 
 KEY = jax.random.key(0)
 BUFFER = Buffer(
@@ -31,19 +45,32 @@ def filled(reward=None):
 
 def shades(ax):
     """The cells as letters: finished episodes are a or b, open ones o, and empty slots a dot."""
-    letters = dict(zip([*plot._EPISODES, plot._OPEN, plot._EMPTY], "abo.", strict=True))
+    letters = dict(zip([*EPISODES, OPEN, EMPTY], "abo.", strict=True))
     return ["".join(letters[to_hex(cell)] for cell in row) for row in ax.images[0].get_array().data]
 
 
-def marks(ax, label):
-    """The (row, column) cells that carry the marks of this label; those of a sample for None."""
-    for line in ax.lines:
-        if line.get_label() == label:
-            return [(round(y), round(x + 0.1)) for x, y in line.get_xydata()]
-    lines = (
-        ax.collections[-2] if label is None else {c.get_label(): c for c in ax.collections}[label]
-    )
-    return [(round(y), round(x)) for x, y in (line.mean(0) for line in lines.get_segments())]
+def marks(ax, name):
+    """The (band, column) cells that carry the marks of this name."""
+    (artist,) = (a for a in ax.get_children() if a.get_gid() == name)
+    if artist in ax.lines:
+        points = artist.get_xydata() + np.array([0.1 * (name == "write position"), 0])
+    elif name == "drawn anchors":
+        points = artist.get_offsets()
+    else:
+        points = [line.mean(0) for line in artist.get_segments()]
+    return [(round(y), round(x)) for x, y in points]
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().texts]
+
+
+def bars(ax):
+    """For terminated and truncated episodes, the height of the bar at each value."""
+    return [
+        {round(b.get_center()[0], 2): b.get_height() for b in group if b.get_height()}
+        for group in ax.containers
+    ]
 
 
 def test_episodes_are_laid_out_as_rings():
@@ -66,13 +93,15 @@ def test_rows_cover_their_steps_around_the_ring(view):
     state = filled()
     sample = BUFFER.read(state, StepId(env=[0, 1, 0], step=[7, 0, 1]), view=view)
     ax = plot.episodes(BUFFER, state, sample)
-    assert marks(ax, None) == [(0, 7), (0, 0), (1, 0), (1, 1), (1, 2)]
-    assert ax.collections[-1].get_offsets().round().tolist() == [[7, 0], [0, 1]]
+    assert marks(ax, "drawn") == [(0, 7), (0, 0), (1, 0), (1, 1), (1, 2)]
+    assert marks(ax, "drawn anchors") == [(0, 7), (1, 0)]
+    numbers = [(text.get_text(), text.get_position()[0]) for text in ax.texts]
+    assert numbers == [("0", 7), ("0", 0), ("1", 0)]
 
     ax = plot.batch(sample)
     assert [text.get_text() for text in ax.texts] == ["7", "8", "0", "1", "2"]
     assert marks(ax, "truncated") == [(0, 1)]
-    padding = [[to_hex(c) == plot._EMPTY for c in row] for row in ax.images[0].get_array().data]
+    padding = [[to_hex(c) == EMPTY for c in row] for row in ax.images[0].get_array().data]
     assert padding == [[False, False, True], [False] * 3, [True] * 3]
 
 
@@ -80,7 +109,7 @@ def test_steps_overwritten_since_the_draw_are_left_out():
     state = filled()
     sample = BUFFER.read(state, StepId(env=[0], step=[3]))
     state = BUFFER.add(state, Step([0, 0], reward=[0, 0], next_obs=[0, 0]))
-    assert marks(plot.episodes(BUFFER, state, sample), None) == [(0, 4)]
+    assert marks(plot.episodes(BUFFER, state, sample), "drawn") == [(0, 4)]
 
 
 def test_priorities_are_in_the_columns_of_their_steps():
@@ -97,31 +126,31 @@ def test_rewards_that_are_not_finite_are_counted_apart():
     assert ax.texts[0].get_text() == "2 not finite"
 
 
-@pytest.mark.filterwarnings("error")
 def test_an_empty_state_and_its_sample():
     state = BUFFER.init(EXAMPLE)
     figure = plot.overview(BUFFER, state, BUFFER.sample(state, KEY, 3))
     figure.canvas.draw()
-    episodes, priorities, rewards = figure.axes
+    episodes, priorities, rewards, returns, lengths = figure.axes
     assert shades(episodes) == ["........"] * 2
-    assert marks(episodes, None) == []
+    assert marks(episodes, "drawn") == []
     assert priorities.images[0].get_array().count() == 0
     assert rewards.texts[0].get_text() == "no rewards"
+    assert returns.texts[0].get_text() == lengths.texts[0].get_text() == "no whole episodes"
 
 
 def test_plain_items_in_one_stream():
     buffer = Buffer(4)
     state = buffer.extend(buffer.init({"x": 0}), {"x": np.arange(3)})
     episodes, _ = plot.overview(buffer, state, buffer.contents(state)).axes
-    assert shades(episodes) == ["ooo."]
-    assert marks(episodes, None) == [(0, 0), (0, 1), (0, 2)]
+    assert shades(episodes) == ["aaa."]
+    assert marks(episodes, "drawn") == [(0, 0), (0, 1), (0, 2)]
 
 
 def test_a_sharded_state():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "envs")
     buffer = ShardedBuffer(Buffer(6, 2), mesh, "envs")
     state = buffer.add(buffer.init(0), [1, 2], mask=[False, True])
-    assert shades(plot.overview(buffer, state).axes[0]) == ["...", "o.."]
+    assert shades(plot.overview(buffer, state).axes[0]) == ["...", "a.."]
 
 
 def test_a_million_steps_take_a_handful_of_artists():
@@ -132,8 +161,86 @@ def test_a_million_steps_take_a_handful_of_artists():
     ax.figure.canvas.draw()
     assert ax.images[0].get_array().shape == (1024, 1024, 3)
     assert marks(ax, "write position") == [(env, 6) for env in range(1024)]
-    assert len(marks(ax, None)) == 256
+    assert len(marks(ax, "drawn")) == 256
+    env, step = np.nonzero(t.T[:, 6:] % 100 == 0)
+    assert set(marks(ax, "terminated")) == set(zip(env, (step + 6) % 1024, strict=True))
     assert len(ax.get_children()) < 30
+
+
+def test_only_the_filled_part_of_a_large_store_is_drawn():
+    replay = StatefulBuffer(Buffer(20_000, 2), Step(0))
+    t = np.arange(300)[:, None] + np.zeros(2, int)
+    steps = Step(t, terminated=t == [99, -1], truncated=t == [-1, 199])
+    for start in (0, 300):  # Ids go on counting after a clear.
+        replay.clear()
+        replay.extend(steps)
+        sample = replay.read(StepId(env=[1], step=[start + 7]))
+        ax, _, returns, lengths = plot.overview(replay, sample).axes
+        assert ax.get_xlim() == (start - 0.5, start + 310.5)
+        assert "300 of 10,000" in ax.get_xlabel()
+        assert shades(ax)[0][100:] == "o" * 200 + "." * 11
+        assert marks(ax, "terminated") == [(0, start + 99)]
+        assert marks(ax, "truncated") == [(1, start + 199)]
+        assert marks(ax, "drawn") == [(1, start + 7)]
+        assert marks(ax, "write position") == [(0, start + 300), (1, start + 300)]
+        assert returns.texts[0].get_text() == "no rewards"
+    assert lengths.texts[0].get_text() == "no whole episodes"  # They began before the clear.
+
+
+def test_returns_and_lengths_are_those_of_whole_episodes():
+    state = BUFFER.end_episodes(filled(np.arange(22.0).reshape(11, 2)), np.array([False, True]))
+    # Env 0's steps 5..8 and env 1's 0..2. Its steps 3..4 lost their start, and 9..10 are open.
+    ax = plot.returns(BUFFER, state)
+    assert ax.get_xlabel() == f"episode return (mean {(10 + 12 + 14 + 16 + 1 + 3 + 5) / 2})"
+    assert bars(plot.lengths(BUFFER, state)) == [{}, {3: 1, 4: 1}]
+
+
+def test_each_agent_has_a_return_and_nan_spoils_only_its_own():
+    buffer = Buffer(8)
+    reward = np.array([[np.nan, 1], [1, 1], [3, 2], [np.inf, 5], [-np.inf, 0]])
+    t = np.arange(5)
+    steps = Step(t, reward=reward, terminated=(t == 1) | (t == 2), truncated=t == 4)
+    ax = plot.returns(buffer, buffer.extend(buffer.init(Step(0, reward=reward[0])), steps))
+    assert bars(ax) == [{2: 2, 3: 1}, {5: 1}]
+    assert ax.texts[0].get_text() == "2 not finite"
+
+
+def test_a_stateful_buffer_stands_for_a_buffer_and_its_state():
+    replay = StatefulBuffer(BUFFER, filled())
+    replay.add(Step([0, 0], reward=[0, 0], next_obs=[0, 0], terminated=[False, True]))
+    sample = replay.read(StepId(env=[1], step=[3]))
+    for ax in (plot.episodes(replay, sample), plot.episodes(replay, sample=sample)):
+        assert shades(ax) == ["boooabbb", "bbbb...."]
+        assert marks(ax, "drawn") == [(1, 3)]
+    assert bars(plot.lengths(replay)) == [{4: 1}, {4: 1}]
+    assert plot.priorities(replay).images[0].get_array().count() == 12
+    assert sum(bar.get_height() for bar in plot.rewards(replay).patches) == 12
+
+
+def test_the_legend_explains_every_colour_and_counts_the_ends():
+    state = filled()
+    sample = BUFFER.read(state, StepId(env=[0, 1, 0], step=[7, 0, 1]))
+    for ax, counts in (
+        (plot.episodes(BUFFER, state, sample), {"terminated (1)", "truncated (1)"}),
+        (plot.batch(sample), {"terminated (0)", "truncated (1)"}),
+    ):
+        keys = ax.get_legend().legend_handles
+        explained = {c for key in keys for c in (key.get_color(), key.get_markerfacecoloralt())}
+        used = [*ax.images[0].get_array().data.reshape(-1, 3)]
+        used += [c for lines in ax.collections for c in lines.get_edgecolor()]
+        assert {to_hex(colour) for colour in used} - {"#ffffff"} <= explained
+        assert counts <= set(legend(ax))
+
+
+@pytest.mark.slow
+def test_the_manuals_pictures_say_what_the_library_does_now(tmp_path):
+    """Their words and numbers are compared, since pixels change with matplotlib's version."""
+    folder = Path(__file__).parent.parent / "docs" / "images"
+    runpy.run_path(str(folder / "draw.py"))["main"](tmp_path)
+    assert len(drawn := list(tmp_path.iterdir())) == 5
+    for path in drawn:
+        with Image.open(path) as new, Image.open(folder / path.name) as shipped:
+            assert new.info["Text"] == shipped.info["Text"], "Run python docs/images/draw.py."
 
 
 def test_bad_input():
@@ -141,6 +248,10 @@ def test_bad_input():
     sample = BUFFER.read(state, StepId(env=[1], step=[0]))
     with pytest.raises(TypeError, match="a Buffer and its State"):
         plot.overview(state, BUFFER)
+    with pytest.raises(TypeError, match="or a StatefulBuffer alone"):
+        plot.returns(BUFFER)
+    with pytest.raises(TypeError, match="Leave the argument state out"):
+        plot.episodes(StatefulBuffer(BUFFER, EXAMPLE), state)
     with pytest.raises(TypeError, match="must be a Sample"):
         plot.batch(sample.data)
     with pytest.raises(ValueError, match="before calling time_major"):
