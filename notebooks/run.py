@@ -7,12 +7,14 @@ python notebooks/run.py --save 1     # and store the new outputs in the file
 
 import argparse
 import base64
+import io
 import os
 import tempfile
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -45,12 +47,15 @@ def run(path: Path) -> nbformat.NotebookNode:
 
 
 def save(notebook: nbformat.NotebookNode, path: Path) -> None:
-    """Stores the outputs. A cell whose metadata names a `picture` also renews that file."""
-    nbformat.write(notebook, path)
+    """Stores the outputs. Pictures are reduced to 256 colours, which more than halves them."""
     for cell in notebook.cells:
-        if picture := cell.metadata.get("picture"):
-            (png,) = (o.data["image/png"] for o in cell.outputs if "image/png" in o.get("data", {}))
-            (FOLDER.parent / picture).write_bytes(base64.b64decode(png))
+        for output in cell.get("outputs", []):
+            if png := output.get("data", {}).get("image/png"):
+                image = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
+                image = image.quantize(256, Image.Quantize.MAXCOVERAGE)
+                image.save(small := io.BytesIO(), "png", optimize=True)
+                output.data["image/png"] = base64.b64encode(small.getvalue()).decode()
+    nbformat.write(notebook, path)
 
 
 def main() -> None:

@@ -1,12 +1,14 @@
-import base64
+import ast
 import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import nbformat
 import pytest
+from matplotlib import pyplot
 from nbclient.exceptions import CellExecutionError
 
 ROOT = Path(__file__).parent.parent
@@ -47,36 +49,102 @@ def test_the_saved_outputs_are_those_of_one_clean_run(path):
         assert output.output_type != "error" and output.get("name") != "stderr"
         text = output.get("text") or output.data.get("text/plain", "")
         assert not re.search(r"(?<![\w.])/[\w.-]+/[\w.-]+", text), "an absolute path"
-    assert install_cell(path) == install_cell(NOTEBOOKS[0])
 
 
-def test_the_manuals_picture_is_the_tours():
-    cells = nbformat.read(*RUNNER["find"](["2"]), as_version=4).cells
-    (cell,) = (cell for cell in cells if "picture" in cell.metadata)
-    png = base64.b64decode(cell.outputs[-1].data["image/png"])
-    assert (ROOT / cell.metadata.picture).read_bytes() == png
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_install_cell_asks_for_what_the_notebook_imports(path):
+    needs = re.compile("^EXTRAS, PACKAGES = (.*)$", re.MULTILINE)
+    cell = install_cell(path)
+    assert needs.sub("", cell) == needs.sub("", install_cell(NOTEBOOKS[0]))
+
+    extras, packages = ast.literal_eval(needs.search(cell)[1])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    brought = [r for extra in extras.split(",") for r in project["optional-dependencies"][extra]]
+    brought, packages = (
+        {re.match(r"\w+", requirement)[0] for requirement in requirements}
+        for requirements in ([*brought, *project["dependencies"], "jaxreplay"], packages)
+    )
+    code = "\n".join(cell.source for cell in code_cells(nbformat.read(path, as_version=4)))
+    imported = set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
+    assert packages == imported - brought - sys.stdlib_module_names
 
 
-@pytest.mark.parametrize(
-    ("source", "wanted"),
-    [("..", "..[notebooks]"), ("git+file:///clone", "jaxreplay[notebooks] @ git+file:///clone")],
-)
-def test_the_install_cell_calls_pip_only_if_it_must(monkeypatch, source, wanted):
+@pytest.fixture
+def pip_calls(monkeypatch):
+    """What pip is asked to install. It fails each time."""
     calls = []
 
     def failing_pip(command, **_):
-        calls.append(command)
+        assert command[:4] == [sys.executable, "-m", "pip", "install"]
+        calls.append(command[4:])
         return subprocess.CompletedProcess(command, 1, stderr=b"what pip said")
 
     monkeypatch.setattr(subprocess, "run", failing_pip)
-    cell = install_cell(NOTEBOOKS[0]).replace('SOURCE = ".."', f"SOURCE = {source!r}")
-    exec(cell, {})
-    assert calls == []
+    monkeypatch.chdir(ROOT / "notebooks")
+    return calls
 
+
+def install(source=".."):
+    exec(install_cell(NOTEBOOKS[0]).replace('SOURCE = ".."', f"SOURCE = {source!r}"), {})
+
+
+def test_the_install_cell_calls_pip_only_for_what_is_missing(monkeypatch, pip_calls):
+    install()
+    assert pip_calls == []
+    monkeypatch.setitem(sys.modules, "gymnax", None)
+    with pytest.raises(RuntimeError, match="what pip said"):
+        install()
+    assert pip_calls == [["gymnax>=1.0"]]
+
+
+def test_the_install_cell_takes_a_clone_a_wheel_or_a_url(monkeypatch, pip_calls, tmp_path):
     monkeypatch.setitem(sys.modules, "jaxreplay", None)
-    with pytest.raises(RuntimeError, match="SOURCE=.*\nwhat pip said"):
-        exec(cell, {})
-    assert calls == [[sys.executable, "-m", "pip", "install", wanted]]
+    wheel, url = tmp_path.resolve() / "jaxreplay.whl", "git+file:///clone"
+    wheel.touch()
+    for source, wanted in (
+        ("..", ROOT.resolve().as_uri()),
+        (str(wheel), wheel.as_uri()),
+        (url, url),
+    ):
+        with pytest.raises(RuntimeError, match="what pip said"):
+            install(source)
+        assert pip_calls.pop() == [f"jaxreplay[plot] @ {wanted}", "flax", "gymnax>=1.0", "optax"]
+
+
+def test_outside_a_clone_the_install_cell_says_what_to_set(monkeypatch, pip_calls, tmp_path):
+    monkeypatch.setitem(sys.modules, "jaxreplay", None)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RuntimeError, match=r"\ASet SOURCE to .*\Z"):
+        install()
+    assert pip_calls == []
+
+
+def test_the_gymnasium_notebook_resumes_after_a_stop(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    cells = code_cells(nbformat.read(*RUNNER["find"](["5"]), as_version=4))[1:]
+    code = "\n".join(cell.source for cell in cells).replace("UPDATES = 6_000", "UPDATES = 100")
+    first_half, second_half = code.split("replay, log = train(until=UPDATES)")
+    exec(first_half, names := {})
+    learn, held = names["learn"], len(names["replay"])
+
+    def press_stop(*_):
+        raise KeyboardInterrupt
+
+    names["learn"] = press_stop
+    replay, log = names["train"](until=100)
+    assert log["updates"] == 50
+    assert len(replay) == held + names["NUM_ENVS"]  # What was added before the stop is kept.
+
+    names["learn"] = learn
+    exec("replay, log = train(until=UPDATES)" + second_half, names)
+    pyplot.close("all")
+    assert (names["log"]["updates"], names["log"]["resumed"]) == (100, [50, 50])
+    steps = names["replay"].contents()
+    inside = steps.mask[1:] & ~steps.first[1:]
+    assert inside.sum() > held
+    assert (steps.data.next_obs[:-1] == steps.data.obs[1:])[
+        inside
+    ].all()  # No episodes were joined.
 
 
 def test_the_runner_refuses_unknown_names_and_failing_cells(tmp_path):

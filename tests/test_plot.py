@@ -237,7 +237,8 @@ def test_the_manuals_pictures_say_what_the_library_does_now(tmp_path):
     """Their words and numbers are compared, since pixels change with matplotlib's version."""
     folder = Path(__file__).parent.parent / "docs" / "images"
     runpy.run_path(str(folder / "draw.py"))["main"](tmp_path)
-    assert len(drawn := list(tmp_path.iterdir())) == 5
+    drawn = list(tmp_path.iterdir())
+    assert len(drawn) == 5
     for path in drawn:
         with Image.open(path) as new, Image.open(folder / path.name) as shipped:
             assert new.info["Text"] == shipped.info["Text"], "Run python docs/images/draw.py."

@@ -67,13 +67,13 @@ def mark_ends(ax: "Axes", terminated: np.ndarray, truncated: np.ndarray, start: 
         ("truncated", truncated, TRUNCATED, (0, (1.5, 0.7)), 1),
     ):
         band, column = np.nonzero(ends)
-        x, style = start + column + 0.48, {"gid": name, "clip_on": False, "in_layout": False}
+        x = start + column + 0.48
         line: dict[str, Any] = {"color": colour, "linewidth": 2.5}
         if is_small(ends.shape):
             line["linestyle"] = dashes
-            ax.vlines(x, band - 0.46, band + 0.46, **line, **style)  # type: ignore[arg-type]
+            ax.vlines(x, band - 0.46, band + 0.46, gid=name, **line)
         else:
-            _ticks(ax, x, band + 0.22 * side, len(ends), color=colour, **style)
+            _ticks(ax, x, band + 0.22 * side, len(ends), color=colour, gid=name)
         ax.plot([], [], label=f"{name} ({len(band):,})", **line)
 
 
