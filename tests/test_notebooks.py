@@ -99,12 +99,12 @@ def test_the_install_cell_calls_pip_only_for_what_is_missing(monkeypatch, pip_ca
 
 def test_the_install_cell_takes_a_clone_a_wheel_or_a_url(monkeypatch, pip_calls, tmp_path):
     monkeypatch.setitem(sys.modules, "jaxreplay", None)
-    wheel, url = tmp_path.resolve() / "jaxreplay.whl", "git+file:///clone"
+    wheel = tmp_path.resolve() / "jaxreplay.whl"
     wheel.touch()
     for source, wanted in (
         ("..", ROOT.resolve().as_uri()),
         (str(wheel), wheel.as_uri()),
-        (url, url),
+        ("git+file:///clone", "git+file://localhost/clone"),
     ):
         with pytest.raises(RuntimeError, match="what pip said"):
             install(source)
