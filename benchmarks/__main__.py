@@ -7,92 +7,112 @@ import json
 import os
 import platform
 import re
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
-from benchmarks import programs, report, rows
-from benchmarks.timing import Loop, race
+from benchmarks import plots, programs, report, rows
+from benchmarks.data import MAX_RUNS
+from benchmarks.timing import FLOOR, OURS, Outcome, measure
 
-PACKAGES = ("jax", "flashbax", "brax", "cpprb", "stable-baselines3", "tianshou", "torchrl")
+PEERS = ("flashbax", "brax", "cpprb", "stable-baselines3", "tianshou", "torchrl", "torch")
 
 
-def hardware():
+def hardware() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cpu = f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}"
     return cpu if jax.default_backend() == "cpu" else f"{jax.devices()[0].device_kind}, {cpu}"
 
 
-def versions():
+def versions() -> str:
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    return ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
+    return ", ".join(f"{name} {installed[name]}" for name in ("jax", *PEERS) if name in installed)
 
 
-def measure(name, builders, repeats, peer):
-    contenders = {}
-    for contender, build in builders.items():
-        if contender != rows.OURS and peer not in contender:
-            continue
-        try:
-            built = build()
-            contenders[contender] = built.contender() if isinstance(built, Loop) else built
-        except ModuleNotFoundError as error:
-            print(f"{name}: skipping {contender}, since {error.name} is not installed")
-        except Exception as error:
-            if contender == rows.OURS:
-                raise
-            print(f"{name}: skipping {contender}, which failed to start: {error!r}")
-    results = race(contenders, repeats) if rows.OURS in contenders else {}
-    print(name, {who: round(r["microseconds"], 1) for who, r in results.items()}, flush=True)
-    return results
-
-
-def main():
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help="run only the rows whose name has one of these")
-    parser.add_argument("--capacity", action="store_true", help="time against capacity instead")
-    parser.add_argument("--repeats", type=int, default=15, choices=range(2, 20), metavar="2..19")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
-    parser.add_argument("--peer", default="", help="time only the peers whose name has this")
-    parser.add_argument(
+    add = parser.add_argument
+    add("only", nargs="*", help="run only these rows, or those whose name has one of these")
+    add("--list", action="store_true", help="print the names of the rows, and run nothing")
+    add("--capacity", action="store_true", help="time against capacity instead")
+    add("--repeats", type=int, default=9, choices=range(2, MAX_RUNS), metavar=f"2..{MAX_RUNS - 1}")
+    add("--out", type=Path, default=Path(__file__).parent / "results", help="a folder")
+    add("--peer", default="", help="time only the peers whose name has this")
+    add("--scale", type=float, default=1.0, help="shrink stores and runs by this factor, to try it")
+    add(
         "--compile-for",
         nargs="+",
         choices=programs.TARGETS,
         help="time nothing, and tabulate what the loops compile to for absent accelerators",
     )
-    args = parser.parse_args()
+    return parser
+
+
+def _run(chosen: dict[str, rows.Row], args: argparse.Namespace, stem: str) -> dict[str, Outcome]:
+    """Writes each row as it ends: rounded to a table, and in full to a JSON file."""
+    outcomes = {}
+    with (args.out / f"{stem}.md").open("w") as table:
+        scaled = "" if args.scale == 1 else f" Sizes are scaled by {args.scale:g}."
+        report.write_line(table, f"{hardware()}. {versions()}.{scaled}\n\n{report.HEADER}")
+        for work, row in chosen.items():
+            builders = {
+                name: build
+                for name, build in row.builders(args.scale).items()
+                if name.startswith((OURS, FLOOR)) or args.peer in name
+            }
+            outcomes[work] = measure(builders, args.repeats)
+            report.write_line(table, report.lines(work, outcomes[work]))
+            full = {
+                work: {name: result._asdict() for name, result in outcome.results.items()}
+                for work, outcome in outcomes.items()
+            }
+            (args.out / f"{stem}.json").write_text(json.dumps(full, indent=1))
+            gc.collect()
+    return outcomes
+
+
+def _capacity_runs(folder: Path) -> dict[str, dict[str, list[float]]]:
+    """Those of earlier calls too, the oldest first."""
+    return {
+        "{1}, JAX {2}".format(*file.stem.split("-")): {
+            view: [result["microseconds"] for result in results.values()]
+            for view, results in json.loads(file.read_text()).items()
+        }
+        for file in sorted(folder.glob("capacity-*.json"), key=lambda file: file.stat().st_mtime)
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if not 0 < args.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1")
+    if args.scale != 1 and (args.capacity or args.compile_for):
+        parser.error("--scale does not go with --capacity or --compile-for")
+    known = rows.CAPACITY_ROWS if args.capacity else rows.ROWS
+    names = programs.LOOPS if args.compile_for else known
+    for part in args.only:
+        if not rows.chosen(names, [part]):
+            parser.error(f"no row matches {part!r}; the rows are: {'; '.join(names)}")
+    if args.list:
+        return print("\n".join(rows.chosen(names, args.only)))
     args.out.mkdir(parents=True, exist_ok=True)
     if args.compile_for:
         return programs.tabulate(args.compile_for, args.only, args.out / "compiled.md")
 
-    works = {v: partial(rows.capacities, v) for v in rows.VIEWS} if args.capacity else rows.ROWS
-    chosen = rows.chosen(works, args.only)
-    if not chosen:
-        parser.error(f"no row matches; the rows are: {'; '.join(works)}")
-    results = {}
-    for name in chosen:
-        if row := measure(name, works[name](), args.repeats, args.peer):
-            results[name] = row
-        gc.collect()
-
     backend = jax.default_backend()
-    if args.capacity:
-        (args.out / f"capacity-{backend}-{jax.__version__}.json").write_text(json.dumps(results))
-        files = sorted(args.out.glob("capacity-*.json"), key=lambda file: file.stat().st_mtime)
-        runs = {"{1}, JAX {2}".format(*f.stem.split("-")): json.loads(f.read_text()) for f in files}
-        plot = partial(report.plot_capacities, runs, args.out / "capacity.png")
-    else:
-        text = f"{hardware()}. {versions()}.\n\n{report.table(results)}\n"
-        print(f"\n{text}")
-        (args.out / f"{backend}.md").write_text(text)
-        plot = partial(report.plot_speed_ups, results, hardware(), args.out / f"{backend}.png")
+    stem = f"capacity-{backend}-{jax.__version__}" if args.capacity else backend
+    outcomes = _run({name: known[name] for name in rows.chosen(known, args.only)}, args, stem)
     try:
-        plot()
+        if args.capacity:
+            plots.capacities(_capacity_runs(args.out), args.out / "capacity.png")
+        else:
+            plots.speed_ups(outcomes, hardware(), args.out / f"{backend}.png")
     except ModuleNotFoundError as error:
-        print(f"skipping the plot, since {error.name} is not installed")
-    print(f"written to {args.out}")
+        print(f"\nskipping the plot, since {error.name} is not installed")
+    print(f"\nwritten to {args.out}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import report, rows
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,11 +34,11 @@ ITEMS = {
     "time: transitions": _row("transitions, 64 envs"),
     "time: 4,096 envs, batch of 32,768": _row("4,096 envs, batch of 32,768"),
     "values: StatefulBuffer": _tests("test_stateful.py::test_random_histories[hooks, frames]"),
-    "time: prioritised 3-step": _row("prioritised 3-step"),
+    "time: prioritized 3-step": _row("prioritized 3-step"),
     "values: storage of every width, masked writes": _tests("test_storage.py"),
     "values: priorities and frames": _tests(f"{_HISTORIES}[prioritised frames]"),
     "time: 3-step transitions": _row("3-step transitions"),
-    "time: windows": _row("windows"),
+    "time: windows": _row("windows inside episodes"),
     "time: frame stacks": _row("frame stacks"),
     "values: returns, tapes": _tests(f"{_HISTORIES}[frames, sequences]"),
 }
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=7.8, help="when to stop")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks/results/device.md")
     args = parser.parse_args()
-    names = [name for name in ITEMS if any(part in name for part in args.only or [""])]
+    names = rows.chosen(ITEMS, args.only)
     if not names:
         parser.error(f"no item matches; the items are: {'; '.join(ITEMS)}")
 

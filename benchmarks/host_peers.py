@@ -1,120 +1,150 @@
 """Buffers that run in a Python loop. Each function imports its own package."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import looped
+from benchmarks.data import Fields, Stream
+from benchmarks.timing import Runner, looped
+
+_PRIORITY = {"alpha": 0.6, "beta": 0.4}
 
 
-def _flat(steps):
-    return {name: x.reshape(-1, *x.shape[2:]) for name, x in steps.items()}
+def _flat(stream: Stream) -> Fields:
+    """`[capacity, ...]` arrays that fill a store, one env after another."""
+    return {name: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for name, x in stream.whole().items()}
 
 
-def cpprb(stream, batch_size, prioritised=False):
+def _full_cpprb(steps: Fields, prioritized: bool = False) -> Any:
     import cpprb
 
-    fields = {name: {"shape": x.shape or 1, "dtype": x.dtype} for name, x in stream.example.items()}
-    kind = cpprb.PrioritizedReplayBuffer if prioritised else cpprb.ReplayBuffer
-    buffer = kind(stream.capacity, fields)
-    buffer.add(**_flat(stream.whole()))
+    fields = {name: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for name, x in steps.items()}
+    kind = cpprb.PrioritizedReplayBuffer if prioritized else cpprb.ReplayBuffer
+    buffer = kind(len(next(iter(steps.values()))), fields)
+    buffer.add(**steps)
+    return buffer
 
-    def step(t):
-        buffer.add(**stream.on_host(t))
+
+def cpprb(stream: Stream, batch_size: int, prioritized: bool = False) -> Runner:
+    buffer = _full_cpprb(_flat(stream), prioritized)
+
+    def step(fields: Fields) -> None:
+        buffer.add(**fields)
         batch = buffer.sample(batch_size)
-        if prioritised:
+        if prioritized:
             buffer.update_priorities(batch["indexes"], batch["reward"][:, 0])
 
-    return looped(step)
+    return looped(stream, step)
 
 
-def stable_baselines3(stream, batch_size):
+def stable_baselines3(stream: Stream, batch_size: int) -> Runner:
     from gymnasium.spaces import Box
     from stable_baselines3.common.buffers import ReplayBuffer
 
-    spaces = (Box(0, 1, stream.example[name].shape) for name in ("obs", "action"))
+    obs, action = (Box(0, 1, stream.example[name].shape) for name in ("obs", "action"))
     buffer = ReplayBuffer(
-        stream.capacity, *spaces, "cpu", stream.num_envs, handle_timeout_termination=False
+        stream.capacity, obs, action, "cpu", stream.num_envs, handle_timeout_termination=False
     )
+    # It has no bulk add, and a million single ones are slow.
+    whole, buffer.full = stream.whole(), True
+    buffer.observations[:], buffer.next_observations[:] = whole["obs"], whole["next_obs"]
+    buffer.actions[:], buffer.rewards[:] = whole["action"], whole["reward"]
+    buffer.dones[:] = whole["terminated"]
 
-    def add(t):
-        s = stream.on_host(t)
+    def step(s: Fields) -> None:
         buffer.add(s["obs"], s["next_obs"], s["action"], s["reward"], s["terminated"], [])
+        buffer.sample(batch_size)
 
-    for t in range(stream.length):
-        add(t)
-    return looped(lambda t: (add(t), buffer.sample(batch_size)))
+    return looped(stream, step)
 
 
-def torchrl(stream, batch_size, prioritised=False):
+def torchrl(stream: Stream, batch_size: int, prioritized: bool = False) -> Runner:
     import torch
     from tensordict import TensorDict
     from torchrl import data
 
-    def tensors(steps):
+    torch.set_num_threads(1)  # At these sizes more threads only cost time.
+
+    def tensors(steps: Fields) -> Any:
         steps = {name: torch.from_numpy(x) for name, x in steps.items()}
         return TensorDict(steps, [len(steps["reward"])])
 
     options = {"storage": data.LazyTensorStorage(stream.capacity), "batch_size": batch_size}
-    if prioritised:
-        buffer = data.PrioritizedReplayBuffer(alpha=0.6, beta=0.4, **options)
+    if prioritized:
+        buffer = data.PrioritizedReplayBuffer(**_PRIORITY, **options)
     else:
         buffer = data.ReplayBuffer(**options)
-    buffer.extend(tensors(_flat(stream.whole())))
+    buffer.extend(tensors(_flat(stream)))
 
-    def step(t):
-        buffer.extend(tensors(stream.on_host(t)))
+    def step(fields: Fields) -> None:
+        buffer.extend(tensors(fields))
         batch, info = buffer.sample(return_info=True)
-        if prioritised:
+        if prioritized:
             buffer.update_priority(info["index"], batch["reward"])
 
-    return looped(step)
+    return looped(stream, step)
 
 
-def tianshou(stream, batch_size, prioritised=False, stack=1):
+def tianshou(stream: Stream, batch_size: int, prioritized: bool = False, stack: int = 1) -> Runner:
     from tianshou import data
 
-    def batch(s):
-        names = {"obs": "obs", "act": "action", "rew": "reward", "obs_next": "next_obs"}
-        flags = {"terminated": s["terminated"], "truncated": np.zeros_like(s["terminated"])}
-        return data.Batch({theirs: s[name] for theirs, name in names.items()} | flags)
+    names = {"obs": "obs", "act": "action", "rew": "reward", "terminated": "terminated"}
+    names |= {"obs_next": "next_obs"} if stack == 1 else {}
 
-    if stream.num_envs == 1:  # A million single adds would take minutes.
-        whole = batch(_flat(stream.whole()))
-        buffer = data.ReplayBuffer.from_data(done=whole.terminated.copy(), **whole)
+    def batch(steps: Fields) -> Any:
+        fields = {theirs: steps[name] for theirs, name in names.items()}
+        return data.Batch(fields, truncated=np.zeros_like(steps["terminated"]))
+
+    options: dict[str, Any] = {"stack_num": stack, "ignore_obs_next": stack > 1}
+    options |= _PRIORITY if prioritized else {}
+    if single := stream.num_envs == 1:
+        kind = data.PrioritizedReplayBuffer if prioritized else data.ReplayBuffer
+        buffer = kind(stream.capacity, **options)
     else:
-        options = {"stack_num": stack, "ignore_obs_next": stack > 1}
-        options |= {"alpha": 0.6, "beta": 0.4} if prioritised else {}
-        kind = data.PrioritizedVectorReplayBuffer if prioritised else data.VectorReplayBuffer
+        kind = data.PrioritizedVectorReplayBuffer if prioritized else data.VectorReplayBuffer
         buffer = kind(stream.capacity, stream.num_envs, **options)
-        for t in range(-stream.length, 0):
-            buffer.add(batch(stream.on_host(t)))
 
-    def step(t):
-        buffer.add(batch(stream.on_host(t)), buffer_ids=[0] if stream.num_envs == 1 else None)
+    # Adding a million steps takes a minute, so it is filled as its own `from_data` fills one.
+    whole = batch(_flat(stream))
+    whole.done = whole.terminated.copy()
+    buffer.set_batch(whole)
+    for part in [buffer] if single else buffer.buffers:
+        part._size = part.maxsize
+    if prioritized:
+        buffer.init_weight(np.arange(stream.capacity))
+
+    def step(fields: Fields) -> None:
+        buffer.add(batch(fields), buffer_ids=[0] if single else None)
         drawn, index = buffer.sample(batch_size)
-        if prioritised:
+        if prioritized:
             buffer.update_weight(index, drawn.rew)
 
-    return looped(step, steps=50)
+    step(next(stream.on_host()))
+    if len(buffer) != stream.capacity:
+        raise RuntimeError("This version of Tianshou was not filled.")
+    return looped(stream, step)
 
 
-def numpy_tape(stream, length):
-    """Env-major arrays, and a list of episodes that is not even kept up to date."""
+def numpy_tape(stream: Stream, length: int) -> Runner:
+    """Env-major arrays, and a list of episodes."""
     store = {name: np.ascontiguousarray(x.swapaxes(0, 1)) for name, x in stream.whole().items()}
     episodes = []
     for env, ends in enumerate(store["terminated"]):
         stops = (np.flatnonzero(ends) + 1).tolist()
         episodes += [(env, slice(a, b)) for a, b in itertools.pairwise(stops)]
-    rng = np.random.default_rng(0)
+    rng, slots = np.random.default_rng(0), itertools.cycle(range(stream.length))
 
-    def step(t):
-        for name, x in stream.on_host(t).items():
-            store[name][:, t % stream.length] = x
+    def step(fields: Fields) -> Fields:
+        slot = next(slots)
+        for name, x in fields.items():
+            store[name][:, slot] = x
         drawn, total = [], 0
         while total < length:
             drawn.append(episodes[rng.integers(len(episodes))])
             total += drawn[-1][1].stop - drawn[-1][1].start
         return {name: np.concatenate([x[at] for at in drawn])[:length] for name, x in store.items()}
 
-    return looped(step)
+    runner = looped(stream, step)
+    runner.note = "does not keep its list of episodes up to date"
+    return runner

@@ -1,76 +1,81 @@
 """flashbax and Brax. Each function imports its package, so a missing one skips only itself."""
 
-import contextlib
-import io
+import dataclasses
 import types
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.ours import bulk
-from benchmarks.timing import Loop
-from jaxreplay import _xla
+from benchmarks.data import Fields, Stream
+from benchmarks.dqn import N_STEP
+from benchmarks.timing import Loop, Runner, donated, store_arrays
+from jaxreplay import Step
+
+Edit = Callable[[Any], Any]
+
+_IGNORES_ENDS = "ignores episode ends"
 
 
-def _flashbax(make, stream, pick=dict, shape=dict):
-    import flashbax
-
-    with contextlib.redirect_stdout(io.StringIO()):
-        buffer = make(flashbax)
-
-    def add(state, step):
-        return buffer.add(state, shape(pick(step)))
-
-    return buffer, add, lambda: buffer.init(pick(stream.example))
+def _same(x: Any) -> Any:
+    return x
 
 
-def _add_then_sample(buffer, add, init, stream, finish=lambda batch: batch, steps=1000):
-    def body(state, step, key):
-        state = add(state, step)
-        return state, finish(buffer.sample(state, key).experience)
-
-    return Loop(stream, init, add, body, steps)
-
-
-def _without_next_obs(step):
+def _without_next_obs(step: Fields) -> Fields:
     return {name: x for name, x in step.items() if name != "next_obs"}
 
 
-def _with_time_axis(step):
+def _with_time_axis(step: Fields) -> Fields:
     return jax.tree.map(lambda x: x[:, None], step)
 
 
-def _trajectory(num_envs, env_capacity, batch_size, length):
-    return lambda flashbax: flashbax.make_trajectory_buffer(
-        num_envs, batch_size, length, 1, length, max_length_time_axis=env_capacity
+def _flashbax(
+    buffer: Any, stream: Stream, pick: Edit = _same, shape: Edit = _same, finish: Edit = _same
+) -> Loop:
+    """Add and sample. `pick` chooses a step's fields, and `shape` gives them the axes for `add`."""
+    example = pick(stream.example)
+
+    def add(state: Any, step: Fields) -> Any:
+        return buffer.add(state, shape(pick(step)))
+
+    def body(state: Any, step: Fields, key: jax.Array) -> tuple[Any, Any]:
+        state = add(state, step)
+        return state, finish(buffer.sample(state, key).experience)
+
+    return Loop(stream, lambda: buffer.init(example), add, body)
+
+
+def _trajectory(stream: Stream, batch_size: int, length: int) -> Any:
+    import flashbax
+
+    return flashbax.make_trajectory_buffer(
+        stream.num_envs, batch_size, length, 1, length, max_length_time_axis=stream.length
     )
 
 
-def flashbax_item(stream, batch_size, steps=1000):
-    def make(flashbax):
-        return flashbax.make_item_buffer(stream.capacity, 1, batch_size, add_batches=True)
+def flashbax_item(stream: Stream, batch_size: int) -> Loop:
+    import flashbax
 
-    return _add_then_sample(*_flashbax(make, stream), stream, steps=steps)
-
-
-def flashbax_flat(stream, batch_size):
-    """It stores each observation once, and so loses an episode's final one."""
-
-    def make(flashbax):
-        return flashbax.make_flat_buffer(
-            stream.capacity, 2 * stream.num_envs, batch_size, add_batch_size=stream.num_envs
-        )
-
-    def finish(pair):
-        return pair.first, pair.second["obs"]
-
-    return _add_then_sample(*_flashbax(make, stream, _without_next_obs), stream, finish)
+    buffer = flashbax.make_item_buffer(stream.capacity, 1, batch_size, add_batches=True)
+    return _flashbax(buffer, stream)
 
 
-def n_step(run, gamma=0.99):
+def flashbax_flat(stream: Stream, batch_size: int) -> Loop:
+    import flashbax
+
+    buffer = flashbax.make_flat_buffer(
+        stream.capacity, 2 * stream.num_envs, batch_size, add_batch_size=stream.num_envs
+    )
+    loop = _flashbax(buffer, stream, _without_next_obs, finish=lambda x: (x.first, x.second["obs"]))
+    return dataclasses.replace(loop, note="loses an episode's final observation")
+
+
+def n_step(run: Fields, gamma: float = 0.99) -> Fields:
     """Folds `[B, n]` steps into transitions that stop at an episode's end."""
     ends = run["terminated"] | run.get("truncated", False)
-    reward, discount, going, last = 0.0, 1.0, True, 0
+    start: tuple[Any, ...] = 0.0, 1.0, True, 0
+    reward, discount, going, last = start
     for k in range(ends.shape[1]):
         reward += jnp.where(going, discount * run["reward"][:, k], 0)
         discount *= jnp.where(going, gamma * ~run["terminated"][:, k], 1)
@@ -81,99 +86,121 @@ def n_step(run, gamma=0.99):
     return first | {"reward": reward, "discount": discount, "next_obs": next_obs}
 
 
-def flashbax_windows(stream, batch_size, length, finish=lambda batch: batch, pick=dict, steps=1000):
-    make = _trajectory(stream.num_envs, stream.length, batch_size, length)
-    return _add_then_sample(*_flashbax(make, stream, pick, _with_time_axis), stream, finish, steps)
+def flashbax_n_step(stream: Stream, batch_size: int, length: int) -> Loop:
+    buffer = _trajectory(stream, batch_size, length)
+    return _flashbax(buffer, stream, shape=_with_time_axis, finish=n_step)
 
 
-def flashbax_stacks(stream, batch_size, steps):
-    """Windows of five frames, which ignore episode starts."""
+def flashbax_windows(stream: Stream, batch_size: int, length: int) -> Loop:
+    loop = _flashbax(_trajectory(stream, batch_size, length), stream, shape=_with_time_axis)
+    return dataclasses.replace(loop, note=_IGNORES_ENDS)
 
-    def finish(run):
+
+def flashbax_stacks(stream: Stream, batch_size: int) -> Loop:
+    """Two stacks of four frames, from a window of five."""
+
+    def finish(run: Fields) -> Fields:
         stacks = {"obs": run["obs"][:, :4], "next_obs": run["obs"][:, 1:]}
         return {name: x[:, 3] for name, x in run.items()} | stacks
 
-    return flashbax_windows(stream, batch_size, 5, finish, _without_next_obs, steps)
+    buffer = _trajectory(stream, batch_size, 5)
+    loop = _flashbax(buffer, stream, _without_next_obs, _with_time_axis, finish)
+    return dataclasses.replace(loop, note=_IGNORES_ENDS)
 
 
-def flashbax_prioritised(stream, batch_size, length=None, platform=None):
-    """Items, or with `length` n-step transitions. Its tree has a form of its own for CPUs."""
-    device = "cpu" if (platform or jax.default_backend()) == "cpu" else "gpu"
+def flashbax_prioritized(
+    stream: Stream,
+    batch_size: int,
+    length: int = 1,
+    *,
+    ordered: bool = True,
+    platform: str | None = None,
+) -> Loop:
+    """Items, or n-step transitions. Its tree has a form of its own for CPUs.
 
-    def make(flashbax):
-        if length is None:
-            return flashbax.make_prioritised_item_buffer(
-                stream.capacity, 1, batch_size, add_batches=True, device=device
-            )
-        return flashbax.make_prioritised_trajectory_buffer(
-            stream.num_envs,
-            batch_size,
-            length,
-            1,
-            length,
-            max_length_time_axis=stream.length,
-            device=device,
-        )
-
-    buffer, add, init = _flashbax(make, stream, shape=_with_time_axis if length else dict)
-
-    def body(state, step, key):
-        state = add(state, step)
-        batch = buffer.sample(state, key)
-        data = n_step(batch.experience) if length else batch.experience
-        # Unless its update follows the read of the probabilities, it copies its tree at each step.
-        probabilities = jax.lax.optimization_barrier(batch.probabilities)
-        indices, weight = _xla.after(batch.indices, probabilities), probabilities**-0.4
-        return buffer.set_priorities(state, indices, data["reward"]), (data, weight / weight.max())
-
-    return Loop(stream, init, add, body)
-
-
-def flashbax_extend(stream):
-    """It is given the steps env-major, as it stores them."""
+    Unless the update is `ordered` after the read of the probabilities, XLA copies the tree.
+    """
     import flashbax
 
-    buffer = _trajectory(stream.num_envs, stream.length, 1, 1)(flashbax)
-    steps = jax.tree.map(lambda x: jnp.asarray(x.swapaxes(0, 1)), stream.whole())
-    return bulk(jax.tree.map(jnp.copy, buffer.init(stream.example)), buffer.add, steps)
+    device = "cpu" if (platform or jax.default_backend()) == "cpu" else "gpu"
+    if length == 1:
+        buffer = flashbax.make_prioritised_item_buffer(
+            stream.capacity, 1, batch_size, add_batches=True, device=device
+        )
+    else:
+        sizes = stream.num_envs, batch_size, length, 1, length
+        buffer = flashbax.make_prioritised_trajectory_buffer(
+            *sizes, max_length_time_axis=stream.length, device=device
+        )
+    shape, finish = (_same, _same) if length == 1 else (_with_time_axis, n_step)
+
+    def body(state: Any, step: Fields, key: jax.Array) -> tuple[Any, Any]:
+        state = buffer.add(state, shape(step))
+        batch = buffer.sample(state, key)
+        data, weight = finish(batch.experience), batch.probabilities**-0.4
+        weight /= weight.max()
+        priorities = data["reward"] + 0 * weight if ordered else data["reward"]
+        return buffer.set_priorities(state, batch.indices, priorities), (data, weight)
+
+    return dataclasses.replace(_flashbax(buffer, stream, shape=shape), body=body)
 
 
-def brax_queue(stream, batch_size, steps=1000):
+def flashbax_extend(stream: Stream) -> Runner:
+    """It is given time-major steps. Given them env-major, as it asks, XLA would copy them all."""
+    buffer = _trajectory(stream, 1, 1)
+
+    def extend(state: Any, steps: Fields) -> Any:
+        return buffer.add(state, {name: x.swapaxes(0, 1) for name, x in steps.items()})
+
+    state, steps = jax.jit(buffer.init)(stream.example), jax.device_put(stream.whole())
+    return donated(extend, state, steps, steps=1, store=store_arrays(state, stream))
+
+
+def brax_queue(stream: Stream, batch_size: int) -> Loop:
     """A full queue rolls all its data at each insert, so it is kept one run short of full."""
     from brax.training.replay_buffers import UniformSamplingQueue
 
     queue = UniformSamplingQueue(stream.capacity, stream.example, batch_size)
-    state = queue.init(jax.random.PRNGKey(0))
 
-    def rewind(state):
-        return state.replace(insert_position=jnp.int32(stream.capacity - steps * stream.num_envs))
+    def init() -> Any:
+        state = queue.init(jax.random.PRNGKey(0))
+        return state.replace(data=state.data + 1)
 
-    def body(state, step, key):
+    def rewind(state: Any) -> Any:
+        held = stream.capacity - stream.steps * stream.num_envs
+        return state.replace(insert_position=jnp.int32(held))
+
+    def body(state: Any, step: Fields, key: jax.Array) -> tuple[Any, Any]:
         return queue.sample_internal(queue.insert_internal(state, step))
 
-    return Loop(
-        stream, lambda: state.replace(data=state.data + 1), None, body, steps, rewind=rewind
-    )
+    note = "kept short of full, since only a full queue copies"
+    return Loop(stream, init, None, body, rewind=rewind, note=note)
 
 
 class FlashbaxForDqn:
     """The three methods that the DQN example calls, on flashbax's trajectory buffer."""
 
-    def __init__(self, capacity, num_envs, batch_size):
-        import flashbax
-
-        self._buffer = _trajectory(num_envs, capacity // num_envs, batch_size, 5)(flashbax)
+    def __init__(self, stream: Stream, batch_size: int) -> None:
+        self._buffer = _trajectory(stream, batch_size, N_STEP)
 
     @staticmethod
-    def _fields(step):
+    def _fields(step: Step) -> Fields:
         return {name: x for name, x in step._asdict().items() if x is not None}
 
-    def init(self, example):
+    def init(self, example: Step) -> Any:
         return self._buffer.init(jax.tree.map(jnp.zeros_like, self._fields(example)))
 
-    def add(self, state, step):
+    def add(self, state: Any, step: Step) -> Any:
         return self._buffer.add(state, _with_time_axis(self._fields(step)))
 
-    def sample(self, state, key, batch_size):
-        batch = n_step(self._buffer.sample(state, key).experience)
-        return types.SimpleNamespace(data=types.SimpleNamespace(**batch))
+    def sample(self, state: Any, key: jax.Array, batch_size: int) -> Any:
+        def draw() -> Fields:
+            return self._buffer.sample(state, key).experience
+
+        def zeros() -> Fields:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(draw))
+
+        # Outside a `cond`, XLA's CPU backend fuses the add into the gather and copies the flags.
+        on_cpu = jax.default_backend() == "cpu"
+        run = jax.lax.cond(self._buffer.can_sample(state), draw, zeros) if on_cpu else draw()
+        return types.SimpleNamespace(data=types.SimpleNamespace(**n_step(run)))

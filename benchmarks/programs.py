@@ -9,33 +9,26 @@ from unittest import mock
 
 import jax
 
-from benchmarks import jax_peers, ours, report, rows
+from benchmarks import ours, report, rows
 from benchmarks.data import Stream
 from benchmarks.rows import BATCH
-from benchmarks.timing import OURS, Loop
-from jaxreplay import Frames, Transitions, absent_devices
+from benchmarks.timing import OURS, Builders, Loop, store_arrays
+from jaxreplay import Transitions, absent_devices
 from jaxreplay._compiled import copies, lowering
-from jaxreplay._compiled.program import Array, Program
+from jaxreplay._compiled.program import Program
 from jaxreplay._compiled.targets import TARGETS
 
 __all__ = ["LOOPS", "TARGETS", "inspect", "tabulate"]
 
 _COLUMNS = "Kernels | Loops | Copies per step | Copies per call | Scratch, MB | Bytes per step"
 
-Builders = dict[str, Callable[[], Loop]]
-
 
 def _atari() -> Builders:
-    stream = Stream(16, image=True)
-    return {
-        OURS: partial(ours.compiled, stream, 32, view=Transitions(), frames=Frames(4)),
-        "flashbax": partial(jax_peers.flashbax_stacks, stream, 32, 1000),
-    }
+    return rows.ROWS["frame stacks"].work(Stream(16, image=True))
 
 
-def _priorities(n_step: int) -> Builders:
-    name = "prioritised" if n_step == 1 else "prioritised 3-step"
-    builders = rows.ROWS[name]()
+def _priorities(name: str) -> Builders:
+    builders: dict[str, Any] = rows.ROWS[name].builders()
 
     def with_gpu_tree() -> Loop:
         # flashbax takes its CPU form wherever it finds no GPU.
@@ -47,18 +40,18 @@ def _priorities(n_step: int) -> Builders:
     return builders | {"flashbax": with_gpu_tree}
 
 
-LOOPS: dict[str, Callable[[], Builders]] = {
-    "transitions": rows.ROWS["transitions, 64 envs"],
-    "3-step": rows.ROWS["3-step transitions"],
-    "windows": rows.ROWS["windows"],
-    "prioritised": partial(_priorities, 1),
-    "prioritised 3-step": partial(_priorities, 3),
+LOOPS: dict[str, Callable[[], dict[str, Any]]] = {
+    "transitions": rows.ROWS["transitions, 64 envs"].builders,
+    "3-step": rows.ROWS["3-step transitions"].builders,
+    "windows": rows.ROWS["windows inside episodes"].builders,
+    "prioritised": partial(_priorities, "prioritized"),
+    "prioritised 3-step": partial(_priorities, "prioritized 3-step"),
     "return-to-go": lambda: {
         OURS: partial(ours.compiled, Stream(), BATCH, view=Transitions(), return_to_go=0.99)
     },
-    "tape": rows.ROWS["tape"],
+    "tape": rows.ROWS["tape"].builders,
     "Atari frames": _atari,
-    "4,096 envs, batch of 32,768": rows.ROWS["4,096 envs, batch of 32,768"],
+    "4,096 envs, batch of 32,768": rows.ROWS["4,096 envs, batch of 32,768"].builders,
 }
 
 
@@ -82,14 +75,12 @@ def inspect(loop: Loop, target: str) -> Facts:
 
     loop, state = dataclasses.replace(loop, body=body), jax.eval_shape(loop.init)
     scan = jax.jit(loop.scan, donate_argnums=0)
-    compiled = lowering.lower(scan, loop.arguments(state), device).compile()
+    compiled: Any = lowering.lower(scan, loop.arguments(state), device).compile()
     program, capacity = Program(compiled.as_text()), loop.stream.capacity
-    found = copies.copies(
-        program, {Array.of(x) for x in jax.tree.leaves(state) if x.size >= capacity}
-    )
+    found = copies.copies(program, store_arrays(state, loop.stream))
     # The outermost loops are the scan and any that convert an array at the call's boundary.
     step = max((x.called[0] for x in program.loops()), key=lambda x: len(program.kernels(x)))
-    held = lowering.lower(jax.jit(lambda x: x), (state,), device).compile().memory_analysis()
+    held: Any = lowering.lower(jax.jit(lambda x: x), (state,), device).compile().memory_analysis()
     return Facts(
         kernels=len(program.kernels(step)),
         loops=len(program.loops(step)),

@@ -1,93 +1,72 @@
-"""Results as a Markdown table and as plots."""
+"""Results as a Markdown table."""
 
-from benchmarks.rows import CAPACITIES
-from benchmarks.timing import FLOOR, OURS
+from collections.abc import Iterable
+from typing import TextIO
 
+from benchmarks.timing import FLOOR, OURS, Outcome, Result
 
-def _number(x):
-    return "" if x is None else f"{x:,.0f}" if x >= 100 else f"{x:.3g}"
-
-
-def _peers(row):
-    return {name: result for name, result in row.items() if name not in (OURS, FLOOR)}
-
-
-def table(results):
-    lines = [
-        "| Work | Ours, µs | Floor, µs | Peer | Peer, µs | Speed-up (quartiles) | Compile, s |",
-        "|---|--:|--:|---|--:|--:|--:|",
-    ]
-    for work, row in results.items():
-        floor = row.get(FLOOR, {}).get("microseconds")
-        start = [work, _number(row[OURS]["microseconds"]), _number(floor)]
-        for name, peer in _peers(row).items():
-            low, median, high = peer["ratio_quartiles"]
-            seconds = row[OURS]["compile_seconds"], peer["compile_seconds"]
-            compiling = "{:.2f} : {:.2f}".format(*seconds) if all(seconds) else ""
-            speed_up = f"{median:.2f} ({low:.2f}-{high:.2f})"
-            lines.append(line([*start, name, _number(peer["microseconds"]), speed_up, compiling]))
-            start = [""] * 3
-        if start[0]:
-            lines.append(line(start + [""] * 4))
-    if stacks := results.get("frame stacks"):
-        sizes = [
-            f"{n} {r['bytes_per_step']:,.0f}" for n, r in stacks.items() if r["bytes_per_step"]
-        ]
-        lines += ["", f"Bytes for each step, frame stacks: {', '.join(sizes)}."]
-    return "\n".join(lines)
+HEADER = (
+    "| Work | Ours, µs | Floor, µs | Ours / floor | Against | Its µs | We are (quartiles) "
+    "| Compile, s | Note |\n|---|--:|--:|--:|---|--:|--:|--:|---|"
+)
 
 
-def line(cells):
+def two_digits(x: float) -> str:
+    x = float(f"{x:.2g}")
+    return f"{x:,.0f}" if x >= 10 else f"{x:#.2g}"
+
+
+def comparison(quartiles: list[float]) -> str:
+    """From the quartiles of another's time over ours."""
+    slower = quartiles[1] < 1
+    low, median, high = map(two_digits, sorted(1 / x if slower else x for x in quartiles))
+    words = "level" if median == "1.0" else f"{median}x {'slower' if slower else 'faster'}"
+    return f"{words} ({low}-{high})"
+
+
+def others(outcome: Outcome) -> list[tuple[str, Result]]:
+    """All that ours is compared with, the fastest first."""
+    found = [item for item in outcome.results.items() if item[0] not in (OURS, FLOOR)]
+    return sorted(found, key=lambda item: item[1].ratio_quartiles[1])
+
+
+def _notes(result: Result) -> list[str]:
+    copies = f"copies of its store or tree: {result.copies}"
+    return [note for note in (result.copies and copies, result.note) if note]
+
+
+def _against(name: str, other: Result, ours: Result) -> list[str]:
+    seconds = ours.compile_seconds, other.compile_seconds
+    compiling = " : ".join(two_digits(x) for x in seconds if x)
+    notes = _notes(other)
+    sizes = ours.bytes_per_step or 0, other.bytes_per_step or 0
+    if min(sizes) > 1000:  # Only for images does memory decide what fits.
+        notes.append("bytes per step {:,.0f} : {:,.0f}".format(*sizes))
+    time = two_digits(other.microseconds)
+    return [name, time, comparison(other.ratio_quartiles), compiling, "; ".join(notes)]
+
+
+def lines(work: str, outcome: Outcome) -> str:
+    """One piece of work, with a line for each comparison and for each buffer that was skipped."""
+    start, ends = [work, "", "", ""], []
+    if ours := outcome.results.get(OURS):
+        start[1] = two_digits(ours.microseconds)
+        if floor := outcome.results.get(FLOOR):
+            start[2:] = two_digits(floor.microseconds), two_digits(1 / floor.ratio_quartiles[1])
+        ends = [_against(name, other, ours) for name, other in others(outcome)]
+        if ours.copies:
+            ends.append([OURS, "", "", "", "; ".join(_notes(ours))])
+    for name, why in outcome.skipped.items():
+        ends.append([name, "", "", "", f"skipped: {why[:200]}".replace("|", "/")])
+    first, *rest = ends or [[""] * 5]
+    return "\n".join([line(start + first), *(line([""] * 4 + end) for end in rest)])
+
+
+def line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def plot_speed_ups(results, title, path):
-    import matplotlib.pyplot as plt
-
-    fastest = {}
-    for work, row in results.items():
-        if _peers(row) and not work.startswith("return-to-go"):
-            name, peer = min(_peers(row).items(), key=lambda item: item[1]["ratio_quartiles"][1])
-            fastest[f"{work} ({name})"] = peer["ratio_quartiles"]
-    figure, axes = plt.subplots(figsize=(8, 1.4 + 0.3 * len(fastest)), layout="constrained")
-    for label, (low, median, high) in fastest.items():
-        colour = "tab:blue" if median >= 1 else "tab:red"
-        axes.barh(label, median - 1, left=1, color=colour, xerr=[[median - low], [high - median]])
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="speed-up over the fastest peer: median and quartiles")
-    ticks = [0.25, 0.5, 1, 1.5, 2, 3, 5, 10]
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.minorticks_off()
-    axes.invert_yaxis()
-    figure.suptitle(title, fontsize=10)
-    figure.savefig(path, dpi=110)
-
-
-def plot_capacities(runs, path):
-    """One panel for each run, such as each version of JAX."""
-    import matplotlib.pyplot as plt
-
-    figure, panels = plt.subplots(
-        1,
-        len(runs),
-        figsize=(1.8 + 3.6 * len(runs), 3.8),
-        sharey=True,
-        squeeze=False,
-        layout="constrained",
-    )
-    for axes, (title, results) in zip(panels[0], runs.items(), strict=True):
-        for view, row in results.items():
-            axes.loglog(
-                CAPACITIES, [r["microseconds"] for r in row.values()], marker=".", label=view
-            )
-        axes.set(title=title, xlabel="capacity, steps", ylim=(3, 1000))
-        axes.grid(alpha=0.3)
-    panels[0, 0].set_ylabel("add + sample, µs")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(path, dpi=110)
-
-
-def write_line(file, text):
+def write_line(file: TextIO, text: str) -> None:
     """Prints `text` and writes it through, so that a run that is cut short keeps what it has."""
     print(text, flush=True)
     print(text, file=file, flush=True)

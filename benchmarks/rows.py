@@ -1,192 +1,213 @@
-"""The pieces of work. Each row names its contenders, which are built only when it runs."""
+"""The pieces of work. Each row names the buffers that do it, which are built only when it runs.
 
+Compiled loops meet only compiled loops, and Python loops only Python loops.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
-from benchmarks import host_peers, jax_peers, ours
-from benchmarks.data import Stream
-from benchmarks.timing import FLOOR, OURS, Contender
-from jaxreplay import (
-    Buffer,
-    Episodes,
-    Frames,
-    Priority,
-    Steps,
-    Tape,
-    Transitions,
-    Windows,
-)
+from benchmarks import dqn, host_peers, jax_peers, ours
+from benchmarks.data import Stream, UnequalStream
+from benchmarks.floor import floor
+from benchmarks.timing import FLOOR, OURS, Builders
+from jaxreplay import Episodes, Frames, Priority, Steps, Tape, Transitions, Windows
 
 BATCH = 256
+TRAP = "flashbax, copying its tree"
 
 
-def _transitions(num_envs, unequal=False):
-    stream = Stream(num_envs)
-    contenders = {
-        OURS: partial(ours.compiled, stream, BATCH, view=Transitions(), unequal=unequal),
-        FLOOR: partial(ours.floor, stream, BATCH),
-        "flashbax item": partial(jax_peers.flashbax_item, stream, BATCH),
+class Row(NamedTuple):
+    work: Callable[[Any], Builders]
+    stream: Stream = Stream()
+
+    def builders(self, scale: float = 1.0) -> Builders:
+        return self.work(self.stream.scaled(scale))
+
+
+def _transitions(stream: Stream, batch_size: int = BATCH) -> Builders:
+    builders: Builders = {
+        OURS: partial(ours.compiled, stream, batch_size, view=Transitions()),
+        FLOOR: partial(floor, stream, batch_size),
+        "flashbax item": partial(jax_peers.flashbax_item, stream, batch_size),
     }
-    if num_envs <= 64 and not unequal:
-        contenders["flashbax flat"] = partial(jax_peers.flashbax_flat, stream, BATCH)
-        contenders["Brax"] = partial(jax_peers.brax_queue, stream, BATCH)
-    return contenders
+    if stream.num_envs <= 1024:
+        builders["flashbax flat"] = partial(jax_peers.flashbax_flat, stream, batch_size)
+    if stream.num_envs <= 64:  # With more, one run would add most of what the queue holds.
+        builders["Brax"] = partial(jax_peers.brax_queue, stream, batch_size)
+    return builders
 
 
-def _large_batch():
-    stream = Stream(4096, size=100)
+def _unequal(stream: UnequalStream) -> Builders:
     return {
-        OURS: partial(ours.compiled, stream, 32768, 20, view=Transitions()),
-        "flashbax item": partial(jax_peers.flashbax_item, stream, 32768, 20),
+        OURS: partial(ours.compiled, stream, BATCH, view=Transitions()),
+        FLOOR: partial(floor, stream.equal(), BATCH),
+        "flashbax item, equal envs": partial(jax_peers.flashbax_item, stream.equal(), BATCH),
     }
 
 
-def _n_step():
-    stream = Stream()
+def _n_step(stream: Stream) -> Builders:
     return {
         OURS: partial(ours.compiled, stream, BATCH, view=Transitions(3)),
-        FLOOR: partial(ours.floor, stream, BATCH, 3),
-        "flashbax": partial(jax_peers.flashbax_windows, stream, BATCH, 3, jax_peers.n_step),
+        FLOOR: partial(floor, stream, BATCH, 3),
+        "flashbax": partial(jax_peers.flashbax_n_step, stream, BATCH, 3),
     }
 
 
-def _windows():
-    stream = Stream()
+def _windows(view: Windows, stream: Stream) -> Builders:
     return {
-        OURS: partial(ours.compiled, stream, 32, view=Windows(64)),
-        FLOOR: partial(ours.floor, stream, 32, 64),
-        "flashbax": partial(jax_peers.flashbax_windows, stream, 32, 64),
+        OURS: partial(ours.compiled, stream, 32, view=view),
+        FLOOR: partial(floor, stream, 32, view.length),
+        "flashbax": partial(jax_peers.flashbax_windows, stream, 32, view.length),
     }
 
 
-def _prioritised():
-    stream = Stream()
-    return {
-        OURS: partial(ours.compiled, stream, BATCH, view=Transitions(), priority=Priority()),
-        FLOOR: partial(ours.floor, stream, BATCH),
-        "flashbax": partial(jax_peers.flashbax_prioritised, stream, BATCH),
-        "cpprb": partial(host_peers.cpprb, stream, BATCH, True),
-        "Tianshou": partial(host_peers.tianshou, stream, BATCH, True),
-        "TorchRL": partial(host_peers.torchrl, stream, BATCH, True),
+def _prioritized(n_step: int, stream: Stream) -> Builders:
+    builders: Builders = {
+        OURS: partial(ours.compiled, stream, BATCH, view=Transitions(n_step), priority=Priority()),
+        FLOOR: partial(floor, stream, BATCH, n_step),
+        "flashbax": partial(jax_peers.flashbax_prioritized, stream, BATCH, n_step),
     }
+    if n_step == 1:
+        builders[TRAP] = partial(jax_peers.flashbax_prioritized, stream, BATCH, ordered=False)
+    return builders
 
 
-def _prioritised_n_step():
-    stream = Stream()
-    return {
-        OURS: partial(ours.compiled, stream, BATCH, view=Transitions(3), priority=Priority()),
-        "flashbax": partial(jax_peers.flashbax_prioritised, stream, BATCH, 3),
-    }
-
-
-def _tape():
-    stream = Stream(episode=50)
+def _tape(stream: Stream) -> Builders:
     return {
         OURS: partial(ours.compiled, stream, 1, view=Tape(1000)),
-        FLOOR: partial(ours.floor, stream, 20, 50),
+        FLOOR: partial(floor, stream, 20, 50),
+    }
+
+
+def _stacks(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.compiled, stream, 32, view=Transitions(), frames=Frames(4)),
+        FLOOR: partial(floor, stream, 64, 4, fields=["obs"]),
+        "flashbax": partial(jax_peers.flashbax_stacks, stream, 32),
+    }
+
+
+def _extend(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.extend, stream),
+        "flashbax": partial(jax_peers.flashbax_extend, stream),
+        "flashbax, envs merged": partial(jax_peers.flashbax_extend, stream.merged()),
+    }
+
+
+def _dqn(stream: Stream) -> Builders:
+    return {
+        OURS: partial(dqn.training, stream, dqn.our_buffer),
+        "flashbax": partial(dqn.training, stream, jax_peers.FlashbaxForDqn),
+    }
+
+
+def _return_to_go(stream: Stream) -> Builders:
+    plain = partial(ours.compiled, stream, BATCH, view=Transitions())
+    return {OURS: partial(plain, return_to_go=0.99), f"{OURS} without it": plain}
+
+
+def _python_loop(stream: Stream, prioritized: bool = False) -> Builders:
+    priority = Priority() if prioritized else None
+    builders: Builders = {
+        OURS: partial(ours.stateful, stream, BATCH, view=Transitions(), priority=priority),
+        "cpprb": partial(host_peers.cpprb, stream, BATCH, prioritized),
+        "Tianshou": partial(host_peers.tianshou, stream, BATCH, prioritized),
+        "TorchRL": partial(host_peers.torchrl, stream, BATCH, prioritized),
+    }
+    if not prioritized:
+        builders["Stable-Baselines3"] = partial(host_peers.stable_baselines3, stream, BATCH)
+    return builders
+
+
+def _python_tape(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.stateful, stream, 1, view=Tape(1000)),
         "NumPy": partial(host_peers.numpy_tape, stream, 1000),
     }
 
 
-def _stacks():
-    stream = Stream(capacity=100_000, image=True)
+def _python_stacks(stream: Stream) -> Builders:
     return {
-        OURS: partial(ours.compiled, stream, 32, 200, view=Transitions(), frames=Frames(4)),
-        FLOOR: partial(ours.floor, stream, 64, 4, 200, fields=["obs"]),
-        "flashbax": partial(jax_peers.flashbax_stacks, stream, 32, 200),
+        OURS: partial(ours.stateful, stream, 32, view=Transitions(), frames=Frames(4)),
         "Tianshou": partial(host_peers.tianshou, stream, 32, stack=4),
     }
 
 
-def _python_loop(num_envs):
-    stream = Stream(num_envs)
-    return {
-        OURS: partial(ours.stateful, stream, BATCH),
-        "cpprb": partial(host_peers.cpprb, stream, BATCH),
-        "Stable-Baselines3": partial(host_peers.stable_baselines3, stream, BATCH),
-        "Tianshou": partial(host_peers.tianshou, stream, BATCH),
-        "TorchRL": partial(host_peers.torchrl, stream, BATCH),
-    }
-
-
-def _extend():
-    stream = Stream()
-    return {
-        OURS: partial(ours.extend, stream),
-        "flashbax": partial(jax_peers.flashbax_extend, stream),
-    }
-
-
-def _return_to_go(num_envs, episode):
-    make = partial(ours.compiled, Stream(num_envs, episode=episode), BATCH, view=Transitions())
-    return {OURS: partial(make, return_to_go=0.99), "without it": make}
-
-
-def _dqn():
-    def contender(make_buffer):
-        import gymnax
-
-        from jaxreplay.examples import dqn
-
-        buffer, steps = make_buffer(200_000, dqn.NUM_ENVS, dqn.BATCH_SIZE), 320_000
-        rounds = dqn.train(buffer, gymnax.make("CartPole-v1")[0], steps, seed=0)
-        return Contender(partial(next, rounds), steps // dqn.NUM_ENVS // dqn.ROUNDS)
-
-    return {
-        OURS: partial(
-            contender, lambda capacity, envs, _: Buffer(capacity, envs, view=Transitions(5))
-        ),
-        "flashbax": partial(contender, jax_peers.FlashbaxForDqn),
-    }
-
+_IMAGES, _SHORT_EPISODES = Stream(size=100_000, image=True, steps=200), Stream(episode=50)
+_python_prioritized = partial(_python_loop, prioritized=True)
 
 ROWS = {
-    "transitions, 1 env": partial(_transitions, 1),
-    "transitions, 64 envs": partial(_transitions, 64),
-    "transitions, 1,024 envs": partial(_transitions, 1024),
-    "transitions, unequal envs": partial(_transitions, 64, unequal=True),
-    "4,096 envs, batch of 32,768": _large_batch,
-    "3-step transitions": _n_step,
-    "windows": _windows,
-    "prioritised": _prioritised,
-    "prioritised 3-step": _prioritised_n_step,
-    "tape": _tape,
-    "frame stacks": _stacks,
-    "Python loop, 1 env": partial(_python_loop, 1),
-    "Python loop, 64 envs": partial(_python_loop, 64),
-    "extend": _extend,
-    "DQN example": _dqn,
+    "transitions, 1 env": Row(_transitions, Stream(1)),
+    "transitions, 64 envs": Row(_transitions),
+    "transitions, 1,024 envs": Row(_transitions, Stream(1024)),
+    # Half of the envs add at each step, so this holds 1M steps when the timing starts.
+    "transitions, unequal envs": Row(
+        _unequal, UnequalStream(size=2_256_000, steps=200, wraps=False)
+    ),
+    "4,096 envs, batch of 32,768": Row(
+        partial(_transitions, batch_size=32768), Stream(4096, floats=100, steps=20)
+    ),
+    "3-step transitions": Row(_n_step),
+    "windows inside episodes": Row(partial(_windows, Windows(64))),
+    "windows across episodes": Row(partial(_windows, Windows(64, episodes="cross"))),
+    "prioritized": Row(partial(_prioritized, 1)),
+    "prioritized 3-step": Row(partial(_prioritized, 3)),
+    "tape": Row(_tape, _SHORT_EPISODES),
+    "frame stacks": Row(_stacks, _IMAGES),
+    "extend": Row(_extend),
+    "DQN example": Row(_dqn, Stream(16, 200_000)),
+    "Python loop, 1 env": Row(_python_loop, Stream(1)),
+    "Python loop, 64 envs": Row(_python_loop),
+    "Python loop, prioritized, 1 env": Row(_python_prioritized, Stream(1)),
+    "Python loop, prioritized, 64 envs": Row(_python_prioritized),
+    "Python loop, tape": Row(_python_tape, _SHORT_EPISODES),
+    "Python loop, frame stacks": Row(_python_stacks, _IMAGES),
 } | {
-    f"return-to-go, {num_envs:,} envs, episodes of {episode:,}": partial(
-        _return_to_go, num_envs, episode
+    f"return-to-go, {num_envs:,} envs, episodes of {episode:,}": Row(
+        _return_to_go, Stream(num_envs, episode=episode)
     )
-    for num_envs in (64, 1024)
-    for episode in (100, 1000)
+    for num_envs, episode in ((64, 100), (64, 1000), (1024, 100))
 }
+
 
 CAPACITIES = (10**4, 10**5, 10**6, 10**7)
-VIEWS = {
-    "Steps": (BATCH, {"view": Steps()}),
-    "Transitions(3)": (BATCH, {"view": Transitions(3)}),
-    "Windows(16)": (32, {"view": Windows(16)}),
-    "Episodes(50)": (16, {"view": Episodes(50)}),
-    "Tape(1000)": (1, {"view": Tape(1000)}),
-    "priority": (BATCH, {"view": Transitions(), "priority": Priority()}),
-    "frames": (BATCH, {"view": Transitions(), "frames": Frames(4)}),
-    "return_to_go": (BATCH, {"view": Steps(), "return_to_go": 0.99}),
+
+
+def _capacities(batch_size: int, stream: Stream, **options: Any) -> Builders:
+    """Ratios refer to the smallest store."""
+    return {
+        OURS if size == CAPACITIES[0] else f"{OURS}, {size:,}": partial(
+            ours.compiled, dataclasses.replace(stream, size=size), batch_size, **options
+        )
+        for size in CAPACITIES
+    }
+
+
+CAPACITY_ROWS = {
+    name: Row(work, _SHORT_EPISODES)
+    for name, work in {
+        "Steps": partial(_capacities, BATCH, view=Steps()),
+        "Transitions(3)": partial(_capacities, BATCH, view=Transitions(3)),
+        "Windows(16)": partial(_capacities, 32, view=Windows(16)),
+        "Episodes(50)": partial(_capacities, 16, view=Episodes(50)),
+        "Tape(1000)": partial(_capacities, 1, view=Tape(1000)),
+        "priority": partial(_capacities, BATCH, view=Transitions(), priority=Priority()),
+        "frames": partial(_capacities, BATCH, view=Transitions(), frames=Frames(4)),
+        "return_to_go": partial(_capacities, BATCH, view=Steps(), return_to_go=0.99),
+    }.items()
 }
 
 
-def chosen(names, parts):
+def chosen(names: Collection[str], parts: Sequence[str]) -> list[str]:
     """The names that are among `parts`, or have a part that is no name itself."""
-    return [n for n in names if n in parts or any(p in n for p in parts or [""] if p not in names)]
+    known = {_spelled(name): name for name in names}
+    parts = [_spelled(part) for part in parts] or [""]
+    pieces = [part for part in parts if part not in known]
+    return [name for n, name in known.items() if n in parts or any(p in n for p in pieces)]
 
 
-def capacities(view):
-    """One view at each capacity. The smallest is the one that ratios refer to."""
-    batch_size, options = VIEWS[view]
-    return {
-        OURS if capacity == CAPACITIES[0] else str(capacity): partial(
-            ours.compiled, Stream(capacity=capacity, episode=50), batch_size, **options
-        )
-        for capacity in CAPACITIES
-    }
+def _spelled(name: str) -> str:
+    return name.replace("prioritised", "prioritized")

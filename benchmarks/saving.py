@@ -91,7 +91,7 @@ def _hash_and_write(arrays: list[np.ndarray], file: Path) -> None:
         os.fsync(stream.fileno())
 
 
-def _turn(run: Run, parent: Path | None, clock: Callable[[], float]) -> dict[str, float]:
+def _repeat(run: Run, parent: Path | None, clock: Callable[[], float]) -> dict[str, float]:
     """The seconds of each work, in a new folder."""
     seconds = {}
 
@@ -139,17 +139,17 @@ def main() -> None:
     run = Run(*STORES[args.store], args.gigabytes * 1e9)
     extra, nbytes = _extra_memory(run, args.folder), run.state.nbytes
     clock = time.process_time if args.cpu_time else time.perf_counter
-    turns = [_turn(run, args.folder, clock) for _ in range(args.repeats)]
+    repeats = [_repeat(run, args.folder, clock) for _ in range(args.repeats)]
 
-    print(f"{nbytes / 1e9:.2f} GB of {args.store}, medians of {args.repeats} turns.\n")
+    print(f"{nbytes / 1e9:.2f} GB of {args.store}, medians of {args.repeats} repeats.\n")
     print("| Work | Cost | Ratio | To | Target |\n|---|--:|--:|---|--:|")
-    for work in turns[0]:
+    for work in repeats[0]:
         cells = " | |"
         if work in TARGETS:
             floor, target = TARGETS[work]
-            ratio = statistics.median(turn[work] / turn[floor] for turn in turns)
+            ratio = statistics.median(times[work] / times[floor] for times in repeats)
             cells = f"{ratio:.2f} | {floor} | {target}"
-        print(f"| {work} | {statistics.median(turn[work] for turn in turns):.2f} s | {cells} |")
+        print(f"| {work} | {statistics.median(times[work] for times in repeats):.2f} s | {cells} |")
     print(f"| Extra host memory | {extra / 1e6:.0f} MB | {extra / nbytes:.2f} | The store | 0.25 |")
 
 

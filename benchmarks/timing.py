@@ -1,38 +1,67 @@
-"""Contenders, and how they are timed against each other."""
+"""How a buffer's work is run, and how runs are timed against each other."""
 
+import contextlib
 import dataclasses
+import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.data import Fields, Stream
+from jaxreplay._compiled import copies
+from jaxreplay._compiled.program import Array, Program
 
 OURS, FLOOR = "jaxreplay", "floor"
 
 
 @dataclasses.dataclass
-class Contender:
+class Runner:
     """`run()` does `steps` steps of the work and waits for them."""
 
     run: Callable[[], object]
     steps: int
     compile_seconds: float | None = None
     bytes_per_step: float | None = None
+    copies: int = 0
+    note: str = ""
 
-    def microseconds(self):
+    def microseconds(self) -> float:
         start = time.perf_counter()
         self.run()
         return (time.perf_counter() - start) / self.steps * 1e6
 
 
-def compile_donated(fn, *args):
-    """Returns the program, and the seconds that tracing and compiling it took from cold."""
-    jax.clear_caches()
+def store_arrays(state: Any, stream: Stream) -> set[Array]:
+    """Those of a buffer's state that have an entry for every step, such as a sum tree."""
+    return {Array.of(x) for x in jax.tree.leaves(state) if x.size >= stream.capacity}
+
+
+def donated(
+    fn: Callable[..., Any], state: Any, *args: Any, steps: int, store: set[Array]
+) -> Runner:
+    """Runs `state = fn(state, *args)` in place, and counts copies of `store`."""
+    jax.clear_caches()  # So that tracing and compiling are timed from cold.
     start = time.perf_counter()
-    program = jax.jit(fn, donate_argnums=0).lower(*args).compile()
-    return program, time.perf_counter() - start
+    compiled = jax.jit(fn, donate_argnums=0).lower(state, *args).compile()
+    seconds = time.perf_counter() - start
+
+    def run() -> None:
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, *args))
+
+    found = copies.copies(Program(compiled.as_text() or ""), store)
+    return Runner(run, steps, seconds, copies=len(found))
+
+
+@functools.cache
+def _keys(shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.split(jax.random.key(0), shape)
 
 
 @dataclasses.dataclass
@@ -43,62 +72,108 @@ class Loop:
     `add(state, step)` fills the store first, and `used(batch)` is what a learner needs of a batch.
     """
 
-    stream: Any
+    stream: Stream
     init: Callable[[], Any]
-    add: Callable[[Any, Any], Any] | None
-    body: Callable[[Any, Any, Any], tuple[Any, Any]]
-    steps: int = 1000
+    add: Callable[[Any, Fields], Any] | None
+    body: Callable[[Any, Fields, jax.Array], tuple[Any, Any]]
     used: Callable[[Any], Any] = lambda batch: batch
     rewind: Callable[[Any], Any] = lambda state: state
+    note: str = ""
 
-    def scan(self, carry, pool, keys):
-        def one(carry, x):
+    def scan(self, carry: tuple[Any, Any], pool: Fields, keys: jax.Array) -> tuple[Any, Any]:
+        def one(carry: tuple[Any, Any], x: Any) -> tuple[tuple[Any, Any], None]:
             return self.body(carry[0], self.stream.at(pool, x[0]), x[1]), None
 
         start = (self.rewind(carry[0]), carry[1])
-        return jax.lax.scan(one, start, (jnp.arange(self.steps), keys))[0]
+        return jax.lax.scan(one, start, (jnp.arange(len(keys)), keys))[0]
 
-    def arguments(self, state):
+    def arguments(self, state: Any) -> tuple[Any, ...]:
         """Those of `scan`, with a batch that is only shapes."""
-        stream, keys = self.stream, jax.random.split(jax.random.key(0), self.steps)
-        batch = jax.eval_shape(self.body, state, stream.at(stream.pool, 0), keys[0])[1]
-        return (state, batch), stream.pool, keys
+        batch = jax.eval_shape(self.body, state, self.stream.first, _keys(()))[1]
+        return (state, batch), self.stream.pool, _keys((self.stream.steps,))
 
-    def contender(self):
-        state = self.stream.fill(self.init(), self.add) if self.add else self.init()
+    def filled(self) -> Any:
+        return self.stream.fill(self.init, self.add) if self.add else jax.jit(self.init)()
+
+    def runner(self) -> Runner:
+        state, stream = self.filled(), self.stream
         nbytes = sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
         (_, batch), *others = self.arguments(state)
-        carry = [(state, jax.tree.map(jnp.zeros_like, batch))]
-        program, seconds = compile_donated(self.scan, carry[0], *others)
-
-        def run():
-            carry[0] = jax.block_until_ready(program(carry[0], *others))
-
-        return Contender(run, self.steps, seconds, nbytes / self.stream.capacity)
+        carry = state, jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), batch))
+        store = store_arrays(state, stream)
+        runner = donated(self.scan, carry, *others, steps=stream.steps, store=store)
+        return dataclasses.replace(runner, bytes_per_step=nbytes / stream.capacity, note=self.note)
 
 
-def looped(step, steps=200):
-    """Times `step(t)` in a Python loop."""
-
-    def run():
-        for t in range(steps):
-            step(t)
-
-    return Contender(run, steps)
+Builders = dict[str, Callable[[], Loop | Runner]]
 
 
-def race(contenders, repeats):
-    """Runs them in turn, `repeats` times. A ratio compares two runs of the same turn."""
-    for contender in contenders.values():
-        contender.run()
-    turns = [{name: c.microseconds() for name, c in contenders.items()} for _ in range(repeats)]
+def looped(
+    stream: Stream, step: Callable[[Fields], object], wait: Callable[[], object] = tuple
+) -> Runner:
+    """Runs `step` in a Python loop, for a fifth of the steps of a compiled one, and then `wait`."""
+    source, steps = stream.on_host(), max(stream.steps // 5, 1)
+
+    def run() -> None:
+        for _ in range(steps):
+            step(next(source))
+        wait()
+
+    return Runner(run, steps)
+
+
+class Result(NamedTuple):
+    """`ratio_quartiles` are those of this time over ours, within a repeat."""
+
+    microseconds: float
+    ratio_quartiles: list[float]
+    compile_seconds: float | None
+    bytes_per_step: float | None
+    copies: int
+    note: str
+
+
+class Outcome(NamedTuple):
+    """A row's results, and why each of the others was skipped."""
+
+    results: dict[str, Result]
+    skipped: dict[str, str]
+
+
+def measure(builders: Builders, repeats: int) -> Outcome:
+    """Builds and warms up each, and then runs them one after another, `repeats` times."""
+    runners: dict[str, Runner] = {}
+    times: dict[str, list[float]] = {name: [] for name in builders}
+    skipped: dict[str, str] = {}
+
+    def start(name: str) -> None:
+        with contextlib.redirect_stdout(sys.stderr):  # Some peers print, amid the table.
+            built = builders[name]()
+        runners[name] = built.runner() if isinstance(built, Loop) else built
+        runners[name].run()
+
+    def attempt(action: Callable[[str], None], name: str) -> None:
+        try:
+            if not skipped.keys() & {name, OURS}:
+                action(name)
+        except ModuleNotFoundError as error:
+            skipped[name] = f"{error.name} is not installed"
+        except Exception as error:
+            if name.startswith(OURS):
+                raise
+            skipped[name] = f"it failed with {error!r}"
+
+    for name in builders:
+        attempt(start, name)
+    for repeat in range(repeats):
+        # Each leaves the caches to the next, so the order alternates.
+        for name in reversed(builders) if repeat % 2 else builders:
+            attempt(lambda name: times[name].append(runners[name].microseconds()), name)
+
     results = {}
-    for name, contender in contenders.items():
-        ratios = [turn[name] / turn[OURS] for turn in turns]
-        results[name] = {
-            "microseconds": statistics.median(turn[name] for turn in turns),
-            "ratio_quartiles": statistics.quantiles(ratios, method="inclusive"),
-            "compile_seconds": contender.compile_seconds,
-            "bytes_per_step": contender.bytes_per_step,
-        }
-    return results
+    for name in () if OURS in skipped else [name for name in builders if name not in skipped]:
+        ratios = [time / ours for time, ours in zip(times[name], times[OURS], strict=True)]
+        runner, quartiles = runners[name], statistics.quantiles(ratios, method="inclusive")
+        facts = runner.compile_seconds, runner.bytes_per_step, runner.copies, runner.note
+        results[name] = Result(statistics.median(times[name]), quartiles, *facts)
+    return Outcome(results, skipped)

@@ -1,0 +1,125 @@
+"""The benchmarks run, compare equal work and keep their results. No time is asserted."""
+
+import itertools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import device, report, rows
+from benchmarks.data import MAX_RUNS, Stream
+from benchmarks.timing import FLOOR, OURS, Loop, Runner, measure
+
+SCALE = 0.001
+
+
+def _idle():
+    return Runner(tuple, 1)
+
+
+def _failing(after_runs):
+    runs = itertools.count()
+    return Runner(lambda: 1 / (next(runs) < after_runs), 1)
+
+
+def _main(folder, *args):
+    command.main([*args, "--scale", str(SCALE), "--repeats", "2", "--out", str(folder)])
+
+
+def _written(folder):
+    stem = folder / jax.default_backend()
+    return stem.with_suffix(".md").read_text(), json.loads(stem.with_suffix(".json").read_text())
+
+
+def test_chosen_rows_run(tmp_path):
+    _main(tmp_path, "across episodes", "Python loop, 1 env", "--peer", "none")
+    table, results = _written(tmp_path)
+    assert {work: list(row) for work, row in results.items()} == {
+        "windows across episodes": [OURS, FLOOR],
+        "Python loop, 1 env": [OURS],
+    }
+    assert all(f"| {work} |" in table for work in results)
+
+
+@pytest.mark.parametrize("name", rows.ROWS)
+def test_each_row_has_something_to_compare_with(name):
+    assert {OURS} < rows.ROWS[name].builders(SCALE).keys()
+
+
+def test_the_device_check_names_rows_that_exist():
+    names = {item[1] for item in device.ITEMS.values() if item[0] == "benchmarks"}
+    assert names and names <= rows.ROWS.keys()
+
+
+def test_choosing_rows(tmp_path, capsys):
+    assert rows.chosen(rows.ROWS, ["prioritized"]) == ["prioritized"]
+    assert rows.chosen(rows.ROWS, ["prioritised"]) == ["prioritized"]
+    assert len(rows.chosen(rows.ROWS, ["windows"])) == 2
+    with pytest.raises(SystemExit):
+        _main(tmp_path, "tape", "no such row")
+    assert "no row matches 'no such row'" in capsys.readouterr().err
+
+
+def test_a_peer_that_fails_is_skipped_by_name():
+    builders = {
+        OURS: _idle,
+        "absent": lambda: __import__("no_such_peer"),
+        "at the start": lambda: _failing(0),
+        "while timed": lambda: _failing(2),
+        "sound": _idle,
+    }
+    outcome = measure(builders, 3)
+    assert list(outcome.results) == [OURS, "sound"]
+    text = report.lines("work", outcome)
+    assert "| absent |  |  |  | skipped: no_such_peer is not installed |" in text
+    assert "| at the start |  |  |  | skipped: it failed with ZeroDivisionError" in text
+    assert "| while timed |  |  |  | skipped: it failed with ZeroDivisionError" in text
+
+
+def test_our_failure_ends_the_run_and_keeps_earlier_rows(tmp_path, monkeypatch):
+    sound = rows.Row(lambda stream: {OURS: _idle, "peer": _idle})
+    broken = rows.Row(lambda stream: {OURS: lambda: _failing(0)})
+    monkeypatch.setattr(rows, "ROWS", {"sound": sound, "broken": broken})
+    with pytest.raises(ZeroDivisionError):
+        _main(tmp_path)
+    table, results = _written(tmp_path)
+    assert "| sound |" in table and list(results) == ["sound"]
+
+
+@pytest.mark.parametrize(
+    ("quartiles", "words"),
+    [
+        ([2.451, 2.549, 18.96], "2.5x faster (2.5-19)"),
+        ([0.5, 0.64, 0.8], "1.6x slower (1.2-2.0)"),
+        ([0.9, 0.98, 1.1], "level (0.91-1.1)"),
+        ([99.7, 127.0, 1234.0], "130x faster (100-1,200)"),
+    ],
+)
+def test_ratios_have_two_digits_and_say_who_is_slower(quartiles, words):
+    assert report.comparison(quartiles) == words
+
+
+@pytest.mark.parametrize("keeps_old_store", [False, True])
+def test_copies_of_a_store_are_counted(keeps_old_store):
+    stream = Stream(1, 100, steps=4)
+
+    def body(store, step, key):
+        return store.at[jax.random.randint(key, (), 0, 100)].add(1), store if keeps_old_store else 0
+
+    loop = Loop(stream, lambda: jax.numpy.zeros(stream.capacity), None, body)
+    assert bool(loop.runner().copies) == keeps_old_store
+
+
+def test_unequal_envs_hold_as_many_steps_as_the_peer():
+    stream = rows.ROWS["transitions, unequal envs"].stream.scaled(0.01)
+
+    def counts(stream):
+        start = np.zeros(stream.num_envs, np.int32)
+        return stream.fill(lambda: start, lambda count, step: count + step.get("mask", 1))
+
+    unequal, equal = counts(stream), counts(stream.equal())
+    assert unequal.sum() == equal.sum()
+    assert unequal.max() > 8 * unequal.min() > 0
+    assert equal.max() + MAX_RUNS * stream.steps <= stream.length
