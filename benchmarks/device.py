@@ -41,6 +41,8 @@ ITEMS = {
     "time: windows": _row("windows inside episodes"),
     "time: frame stacks": _row("frame stacks"),
     "values: returns, tapes": _tests(f"{_HISTORIES}[frames, sequences]"),
+    "time: queue": _row("queue"),
+    "time: recent": _row("recent"),
 }
 
 

@@ -3,8 +3,10 @@
 import itertools
 from typing import Any
 
+import jax
 import numpy as np
 
+from benchmarks import learner
 from benchmarks.data import Fields, Stream
 from benchmarks.timing import Runner, looped
 
@@ -36,6 +38,29 @@ def cpprb(stream: Stream, batch_size: int, prioritized: bool = False) -> Runner:
             buffer.update_priorities(batch["indexes"], batch["reward"][:, 0])
 
     return looped(stream, step)
+
+
+def cpprb_learning(stream: Stream, batch_size: int, *, packed: bool = False) -> Runner:
+    """If `packed`, a step is one row of floats, so that the learner's call gets one array."""
+    names = list(stream.example)
+    cuts = np.cumsum([x.size for x in stream.example.values()])[:-1]
+
+    def pack(steps: Fields) -> Fields:
+        return {"row": np.column_stack(list(steps.values()))} if packed else steps
+
+    @jax.jit
+    def update(weights: jax.Array, batch: Fields) -> jax.Array:
+        if packed:
+            batch = dict(zip(names, jax.numpy.split(batch["row"], cuts, 1), strict=True))
+        return learner.update(weights, batch)
+
+    buffer = _full_cpprb(pack(_flat(stream)))
+
+    def step(weights: jax.Array, fields: Fields) -> jax.Array:
+        buffer.add(**pack(fields))
+        return update(weights, buffer.sample(batch_size))
+
+    return learner.learning(stream, step)
 
 
 def stable_baselines3(stream: Stream, batch_size: int) -> Runner:

@@ -145,6 +145,20 @@ def flashbax_prioritized(
     return dataclasses.replace(_flashbax(buffer, stream, shape=shape), body=body)
 
 
+def flashbax_queue(stream: Stream, *, merged: bool = False) -> Loop:
+    """Add, and take as many steps. If `merged`, all envs' steps follow each other in one row."""
+    import flashbax
+
+    rows, run = (1, stream.num_envs) if merged else (stream.num_envs, 1)
+    queue = flashbax.make_trajectory_queue(stream.capacity // rows, rows, run, run)
+
+    def body(state: Any, step: Fields, key: jax.Array | None = None) -> tuple[Any, Any]:
+        steps = {name: x.reshape(rows, run, *x.shape[1:]) for name, x in step.items()}
+        return queue.sample(queue.add(state, steps))
+
+    return Loop(stream, lambda: queue.init(stream.example), lambda *x: body(*x)[0], body)
+
+
 def flashbax_extend(stream: Stream) -> Runner:
     """It is given time-major steps. Given them env-major, as it asks, XLA would copy them all."""
     buffer = _trajectory(stream, 1, 1)

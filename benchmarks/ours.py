@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 
+from benchmarks import learner
 from benchmarks.data import Fields, Stream
 from benchmarks.timing import Loop, Runner, donated, looped, store_arrays
-from jaxreplay import Buffer, Sample, State, StatefulBuffer, Step, Transitions
+from jaxreplay import Buffer, Queue, Sample, State, StatefulBuffer, Step, Transitions
 
 
 def _step(fields: Fields) -> Step:
@@ -34,6 +35,20 @@ def compiled(stream: Stream, batch_size: int, **options: Any) -> Loop:
     return Loop(stream, lambda: buffer.init(example), add, body, used)
 
 
+def queue(stream: Stream) -> Loop:
+    """Add, and take as many steps. The store is filled in the same way, so no backlog waits."""
+    buffer = Buffer(stream.capacity, stream.num_envs, view=Transitions(), sampler=Queue())
+
+    def body(state: State, step: Fields, key: jax.Array) -> tuple[State, Sample]:
+        return buffer.take(buffer.add(state, Step(**step)), key, stream.num_envs)
+
+    def add(state: State, step: Fields) -> State:
+        return body(state, step, jax.random.key(0))[0]
+
+    example = Step(**stream.example)
+    return Loop(stream, lambda: buffer.init(example), add, body, lambda x: (x.data, x.mask))
+
+
 def extend(stream: Stream) -> Runner:
     buffer = Buffer(stream.capacity, stream.num_envs, view=Transitions())
     state, steps = buffer.init(Step(**stream.example)), jax.device_put(Step(**stream.whole()))
@@ -58,3 +73,24 @@ def stateful(stream: Stream, batch_size: int, **options: Any) -> Runner:
             replay.update_priorities(batch.anchor, batch.data.reward)
 
     return looped(stream, step, lambda: jax.block_until_ready(replay.state))
+
+
+def learning(stream: Stream, batch_size: int, *, one_call: bool = True) -> Runner:
+    """Add, sample and a gradient step, as `one_call` of `replay.jit` or as separate calls."""
+    replay, update = _full(stream, view=Transitions()), jax.jit(learner.update)
+
+    def learn(state: State, key: jax.Array, weights: jax.Array) -> tuple[State, jax.Array]:
+        batch = replay.buffer.sample(state, key, batch_size)
+        return state, learner.update(weights, batch.data._asdict())
+
+    def separately(weights: jax.Array) -> jax.Array:
+        batch = replay.sample(batch_size).data
+        return update(weights, {name: getattr(batch, name) for name in names})
+
+    names, advance = list(stream.example), replay.jit(learn) if one_call else separately
+
+    def step(weights: jax.Array, fields: Fields) -> jax.Array:
+        replay.add(Step(**fields))
+        return advance(weights)
+
+    return learner.learning(stream, step)

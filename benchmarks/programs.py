@@ -46,6 +46,8 @@ LOOPS: dict[str, Callable[[], dict[str, Any]]] = {
     "windows": rows.ROWS["windows inside episodes"].builders,
     "prioritised": partial(_priorities, "prioritized"),
     "prioritised 3-step": partial(_priorities, "prioritized 3-step"),
+    "recent": rows.ROWS["recent"].builders,
+    "queue": rows.ROWS["queue"].builders,
     "return-to-go": lambda: {
         OURS: partial(ours.compiled, Stream(), BATCH, view=Transitions(), return_to_go=0.99)
     },

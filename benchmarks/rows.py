@@ -12,7 +12,7 @@ from benchmarks import dqn, host_peers, jax_peers, ours
 from benchmarks.data import Stream, UnequalStream
 from benchmarks.floor import floor
 from benchmarks.timing import FLOOR, OURS, Builders
-from jaxreplay import Episodes, Frames, Priority, Steps, Tape, Transitions, Windows
+from jaxreplay import Episodes, Frames, Priority, Recent, Steps, Tape, Transitions, Windows
 
 BATCH = 256
 TRAP = "flashbax, copying its tree"
@@ -74,6 +74,20 @@ def _prioritized(n_step: int, stream: Stream) -> Builders:
     return builders
 
 
+def _recent(stream: Stream) -> Builders:
+    uniform = partial(ours.compiled, stream, BATCH, view=Transitions())
+    return {OURS: partial(uniform, sampler=Recent(half_life=1000)), f"{OURS}, uniform": uniform}
+
+
+def _queue(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.queue, stream),
+        f"{OURS}, uniform": partial(ours.compiled, stream, stream.num_envs, view=Transitions()),
+        "flashbax": partial(jax_peers.flashbax_queue, stream),
+        "flashbax, envs merged": partial(jax_peers.flashbax_queue, stream, merged=True),
+    }
+
+
 def _tape(stream: Stream) -> Builders:
     return {
         OURS: partial(ours.compiled, stream, 1, view=Tape(1000)),
@@ -122,6 +136,15 @@ def _python_loop(stream: Stream, prioritized: bool = False) -> Builders:
     return builders
 
 
+def _python_learner(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.learning, stream, BATCH),
+        f"{OURS}, separate calls": partial(ours.learning, stream, BATCH, one_call=False),
+        "cpprb": partial(host_peers.cpprb_learning, stream, BATCH),
+        "cpprb, packed rows": partial(host_peers.cpprb_learning, stream, BATCH, packed=True),
+    }
+
+
 def _python_tape(stream: Stream) -> Builders:
     return {
         OURS: partial(ours.stateful, stream, 1, view=Tape(1000)),
@@ -155,10 +178,14 @@ ROWS = {
     "windows across episodes": Row(partial(_windows, Windows(64, episodes="cross"))),
     "prioritized": Row(partial(_prioritized, 1)),
     "prioritized 3-step": Row(partial(_prioritized, 3)),
+    "recent": Row(_recent),
+    "queue": Row(_queue, Stream(BATCH)),
     "tape": Row(_tape, _SHORT_EPISODES),
     "frame stacks": Row(_stacks, _IMAGES),
     "extend": Row(_extend),
     "DQN example": Row(_dqn, Stream(16, 200_000)),
+    "Python loop with a learner, 1 env": Row(_python_learner, Stream(1)),
+    "Python loop with a learner, 64 envs": Row(_python_learner),
     "Python loop, 1 env": Row(_python_loop, Stream(1)),
     "Python loop, 64 envs": Row(_python_loop),
     "Python loop, prioritized, 1 env": Row(_python_prioritized, Stream(1)),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import device, report, rows
+from benchmarks import device, learner, ours, report, rows
 from benchmarks.data import MAX_RUNS, Stream
 from benchmarks.timing import FLOOR, OURS, Loop, Runner, measure
 
@@ -123,3 +123,19 @@ def test_unequal_envs_hold_as_many_steps_as_the_peer():
     assert unequal.sum() == equal.sum()
     assert unequal.max() > 8 * unequal.min() > 0
     assert equal.max() + MAX_RUNS * stream.steps <= stream.length
+
+
+def test_the_queue_row_takes_exactly_the_steps_just_added():
+    stream = Stream(4, 40)
+    loop = ours.queue(stream)
+    _, batch = jax.jit(loop.body)(loop.filled(), stream.first, jax.random.key(0))
+    assert batch.mask.all()
+    np.testing.assert_array_equal(np.sort(batch.data.reward), np.sort(stream.first["reward"]))
+
+
+@pytest.mark.parametrize("one_call", [True, False])
+def test_the_learner_row_learns(one_call, monkeypatch):
+    monkeypatch.setattr(learner, "learning", lambda stream, step: step)
+    stream, weights = Stream(2, 20), np.zeros((17, learner.OUTPUTS), np.float32)
+    step = ours.learning(stream, 8, one_call=one_call)
+    assert step(weights, stream.first).sum() > 0  # All rewards and observations are positive.
