@@ -88,5 +88,4 @@ def locate(starts: Array, index: Array) -> tuple[Array, Array]:
 
 def split_evenly(sizes: Array, index: Array) -> tuple[Array, Array]:
     """Like `locate`, for groups of these `sizes`."""
-    group, offset = locate(running_sum(sizes) - sizes, index)
-    return group, once(offset)
+    return locate(running_sum(sizes) - sizes, index)

@@ -37,7 +37,7 @@ def as_key(words: Any) -> Array:
 
 def fold_in(key: Array, number: Any) -> Array:
     pair = threefry(key_words(key), jnp.uint32(_KEYS), jnp.asarray(number).astype(jnp.uint32))
-    return as_key(once(jnp.stack(pair)))
+    return as_key(jnp.stack(pair))
 
 
 def bits(key: Array, shape: tuple[int, ...], stream: int = 0) -> tuple[Array, Array]:

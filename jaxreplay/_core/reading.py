@@ -20,7 +20,6 @@ from jaxreplay._step import PyTree, StepId, valid_where
 from jaxreplay._store.anchors import Anchors
 from jaxreplay._store.rule import Rule
 from jaxreplay._store.schema import only_fields
-from jaxreplay._xla import after
 
 
 def importance(mass: Array, smallest: Array, beta: Any) -> Array:
@@ -51,41 +50,20 @@ class _Call:
         self.key, self.keys_given = None if key is None else place.key(key), itertools.count()
         self.options = [(option, _pooled(place, state, option)) for option in parts.options]
         self.anchors = Anchors(self.store, state.layout.settle(view.rule()))
-        self.total = self._checked("total", sampler.total(self.own, self.anchors), (), jnp.float32)
+        self.total = sampler._total(self.own, self.anchors)
         # This device's share of the mass, over its share of the rows.
         self.share = (
             self.total / place.sum(self.total) * place.devices if place.devices > 1 else 1.0
         )
-
-    def _checked(self, method: str, x: Any, shape: tuple[int, ...], dtype: Any) -> Array:
-        x = jnp.asarray(x)
-        if x.shape != shape or (dtype == jnp.int32 and x.dtype.kind not in "iu"):
-            raise ValueError(
-                f"{self.sampler!r}.{method} gave {x.dtype}{list(x.shape)}, expected "
-                f"{jnp.dtype(dtype)}{list(shape)}."
-            )
-        return x.astype(dtype)
 
     def _next_key(self) -> Array:
         if self.key is None:
             raise ValueError(f"{self.view!r} randomizes its rows, so read needs key=.")
         return random.fold_in(self.key, next(self.keys_given))
 
-    def mass(self, env: Array, age: Array) -> Array:
-        """0 for what is no anchor."""
-        mass = self._checked(
-            "mass", self.sampler.mass(self.own, self.anchors, env, age), env.shape, jnp.float32
-        )
-        return zero_unless(self.anchors._has(env, age), mass)
-
     def draw(self, size: int) -> tuple[Array, Array, Array]:
-        """The env, age and mass of each row."""
         assert self.key is not None
-        drawn = self.sampler.draw(self.own, self.anchors, self.key, size)
-        env, age = (self._checked("draw", x, (size,), jnp.int32) for x in drawn)
-        mass = self.mass(env, age)
-        # So that an update of these anchors follows that read of the sampler's state too.
-        return env if self.own is None else after(env, mass, axes=1), age, mass
+        return self.sampler._drawn(self.own, self.anchors, self.key, size)
 
     def rows(self, anchor: StepId, valid: Array, mass: Array) -> Sample[Any]:
         """The sample of `[B]` anchors, with weights that are yet to be scaled."""
@@ -167,7 +145,7 @@ def read(
     def answer(id: StepId) -> tuple[Sample[Any], Array]:
         shape, id = id.env.shape, jax.tree.map(jnp.ravel, id)
         age = call.anchors.age(id)
-        mass = call.mass(id.env, age)
+        mass = sampler._mass(call.own, call.anchors, id.env, age)
         flat = call.rows(id, age >= 0, mass), mass
         return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), flat)
 
@@ -184,11 +162,8 @@ def contents(
     id, held = store.ago(ago), ago > 0
     rows = masked(None, Reader(store, bulk=True).at(id, raw=True).replace(mask=True), held)
     anchors, own = Anchors(store, bulk=True), state.own(sampler)
-    age = anchors.age(id)
-    mass = zero_unless(age >= 0, sampler.mass(own, anchors, id.env, age).astype(jnp.float32))
-    probability = zero_unless(
-        mass > 0, mass / jnp.float32(sampler.total(own, anchors)) / place.devices
-    )
+    mass = sampler._mass(own, anchors, id.env, anchors.age(id))
+    probability = zero_unless(mass > 0, mass / sampler._total(own, anchors) / place.devices)
     data = (
         rows.data if fields is None else only_fields(rows.data, fields)
     )  # XLA drops the other reads.

@@ -152,9 +152,7 @@ class Reader:
         starts = Anchors(store, WHOLE_EPISODES)
         found = self._gather(id, [starts._name])
         rank = found[starts._name] + unsigned(found["timestep"] == 0)  # That of the next episode.
-        started = rank != take(starts._cursor.count, id.env)
-        until_next = signed(starts._marker(id.env, rank).step - id.step) - 1
-        return jnp.where(held, jnp.where(started, until_next, store.age(id)), -1)
+        return jnp.where(held, signed(_start_of(starts, id.env, rank) - id.step) - 1, -1)
 
     def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
         """As `Buffer.shift`."""
@@ -177,6 +175,20 @@ class Reader:
         return valid_where(
             self._anchors.count.any(), self._anchors.id(*self._anchors.draw(key, shape))
         )
+
+    def draw_episodes(self, key: Array, shape: tuple[int, ...]) -> tuple[StepId, Array]:
+        """Like `draw`, for whole episodes: their first steps, and their lengths, or 0 if invalid.
+
+        It needs a `Rule` with `lookahead="episode"`.
+        """
+        if WHOLE_EPISODES not in self._layout.rules:
+            raise ValueError('draw_episodes needs the view to have Rule(lookahead="episode").')
+        starts = Anchors(self._store, WHOLE_EPISODES)
+        env, age = starts.draw(key, shape)
+        rank, some = _xla.once(starts._rank(env, age)), starts.count.any()
+        start = starts._marker(env, rank)
+        steps = signed(_start_of(starts, env, rank + 1) - start.step)
+        return valid_where(some, start), jnp.where(some, steps, 0)
 
     def _gather(self, id: StepId, names: Sequence[str] = ()) -> dict[str, Any]:
         found = self._store.read(id, [*names, "timestep"], bulk=self._bulk)
@@ -208,6 +220,12 @@ class Reader:
         if layout.finished_only:
             mask &= self._store.age(id) >= take(self._store.open_steps, id.env)
         return mask
+
+
+def _start_of(starts: Anchors, env: Array, rank: Array) -> Array:
+    """The number at which the episode of `rank` starts, or will: where the one before stops."""
+    started = rank != take(starts._cursor.count, env)
+    return jnp.where(started, starts._marker(env, rank).step, take(starts._store.cursor.count, env))
 
 
 def _checked(id: Any) -> StepId:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import keystr
 
+from jaxreplay._arrays.indexing import zero_unless
 from jaxreplay._parts.part import Part, Saved
 from jaxreplay._step import PyTree
 from jaxreplay._store.anchors import Anchors, Change
@@ -87,6 +88,33 @@ class Sampler(Part):
     def waiting(self, state: PyTree) -> Array:
         """For a sampler that consumes: how many anchors of each env `take` could give, `[E]`."""
         raise NotImplementedError
+
+    def _result(self, method: str, x: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+        x = jnp.asarray(x)
+        if x.shape != shape or (dtype == jnp.int32 and x.dtype.kind not in "iu"):
+            raise ValueError(
+                f"{self!r}.{method} gave {x.dtype}{list(x.shape)}, expected "
+                f"{jnp.dtype(dtype)}{list(shape)}."
+            )
+        return x.astype(dtype)
+
+    def _total(self, own: PyTree, anchors: Anchors) -> Array:
+        return self._result("total", self.total(own, anchors), (), jnp.float32)
+
+    def _mass(self, own: PyTree, anchors: Anchors, env: Array, age: Array) -> Array:
+        """0 for what is no anchor."""
+        mass = self._result("mass", self.mass(own, anchors, env, age), env.shape, jnp.float32)
+        return zero_unless(anchors._has(env, age), mass)
+
+    def _drawn(
+        self, own: PyTree, anchors: Anchors, key: Array, size: int
+    ) -> tuple[Array, Array, Array]:
+        """The env, age and mass of each row."""
+        drawn = self.draw(own, anchors, key, size)
+        env, age = (self._result("draw", x, (size,), jnp.int32) for x in drawn)
+        if self._defines("draw"):
+            return env, age, self._mass(own, anchors, env, age)
+        return env, age, jnp.full(size, self._total(own, anchors) > 0, jnp.float32)
 
     def _arrange(self, layout: Layout) -> Layout:
         if not (self._state_is_per_env and self._defines("init")):

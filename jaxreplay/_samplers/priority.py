@@ -125,6 +125,17 @@ class Priority(Sampler):
             tree = visit(state.tree, iota(shape, 1), item, item < items[None], lambda x: x[None])
         return state._replace(tree=tree)
 
+    def _drawn(
+        self, own: Priorities, anchors: Anchors, key: Array, size: int
+    ) -> tuple[Array, Array, Array]:
+        """Spares the way from the anchors back to their leaves."""
+        if (type(self).draw, type(self).mass) != (Priority.draw, Priority.mass):
+            return super()._drawn(own, anchors, key, size)
+        leaf = sum_tree.draw(own.tree, key, size)
+        mass = sum_tree.values(own.tree, leaf)
+        # So that an update of these anchors follows that read too.
+        return *anchors._in_slot(after(leaf, mass, axes=1)), mass
+
     def _update(self, own: Priorities, store: Store, id: StepId, values: Array) -> Priorities:
         finite = jnp.isfinite(values)
         priority = jnp.clip((jnp.abs(values) + self.eps) ** self.alpha, SMALLEST, LARGEST)

@@ -11,6 +11,7 @@ from jaxreplay._step import StepId, moved
 from jaxreplay._store.ring import Cursor
 from jaxreplay._store.rule import Rule, has_holes, marks
 from jaxreplay._store.store import TERMINATED, TRUNCATED, Span, Store
+from jaxreplay._xla import once
 
 
 class Anchors:
@@ -43,7 +44,7 @@ class Anchors:
 
     def id(self, env: Array, age: Array) -> StepId:
         """The ids of anchors, for int32 arrays of one shape."""
-        return moved(self._marker(env, self._rank(env, age)), -self._rule.after)
+        return moved(self._marker(env, once(self._rank(env, age))), -self._rule.after)
 
     def age(self, id: StepId) -> Array:
         """The age of each id, or -1 if it is no anchor."""

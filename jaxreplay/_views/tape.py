@@ -58,8 +58,7 @@ class Tape(View):
         key = reader.key()
 
         def extended(key: Array, most: int, tape: _Tape) -> _Tape:
-            start = reader.draw(key, (len(anchor.env), most))
-            return jax.vmap(_lay)(*tape, start, jnp.maximum(reader.steps_after(start) + 1, 1))
+            return jax.vmap(_lay)(*tape, *reader.draw_episodes(key, (len(anchor.env), most)))
 
         def in_rounds(tape: _Tape) -> _Tape:
             def more(carry: tuple[_Tape, Array]) -> tuple[_Tape, Array]:
