@@ -6,7 +6,11 @@ theme:
 nav:
   - Getting started: index.md
   - Views and options: views.md
+  - Samplers: samplers.md
   - Episodes and envs: episodes.md
+  - Python loops: python_loops.md
+  - Inputs and limits: inputs.md
+  - Your own views and samplers: custom.md
   - Recipes: recipes.md
   - Examples: examples.md
   - Saving: saving.md
@@ -15,8 +19,11 @@ nav:
   - Performance: performance.md
   - GPUs and TPUs: accelerators.md
   - Coming from another library: migrating.md
+  - Troubleshooting: troubleshooting.md
   - API reference: api.md
+  - API reference, modules: api_modules.md
   - Architecture: architecture.md
+exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn
@@ -27,13 +34,3 @@ markdown_extensions:
       permalink: true
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            heading_level: 3
-            members_order: source
-            show_bases: false
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false

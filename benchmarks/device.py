@@ -26,16 +26,18 @@ def _row(name: str) -> list[str]:
     return ["benchmarks", name, "--peer", "flashbax", "--repeats", "5"]
 
 
-_HISTORIES = "test_model.py::test_random_histories"
+_HISTORIES = "core/test_model.py::test_random_histories"
 
 # The most telling come first, in case time runs out.
 ITEMS = {
     "values: n-step transitions": _tests(f"{_HISTORIES}[transitions]"),
     "time: transitions": _row("transitions, 64 envs"),
     "time: 4,096 envs, batch of 32,768": _row("4,096 envs, batch of 32,768"),
-    "values: StatefulBuffer": _tests("test_stateful.py::test_random_histories[hooks, frames]"),
+    "values: StatefulBuffer": _tests(
+        "stateful/test_buffer.py::test_random_histories[hooks, frames]"
+    ),
     "time: prioritized 3-step": _row("prioritized 3-step"),
-    "values: storage of every width, masked writes": _tests("test_storage.py"),
+    "values: storage of every width, masked writes": _tests("xla/test_storage.py"),
     "values: priorities and frames": _tests(f"{_HISTORIES}[prioritised frames]"),
     "time: 3-step transitions": _row("3-step transitions"),
     "time: windows": _row("windows inside episodes"),

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import pickle
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -26,6 +28,7 @@ from jaxreplay import (
     Windows,
 )
 from tests.model import CONFIGS, configs
+from tests.pages import ROOT
 
 BUFFERS = {name: config.buffer for name, config in CONFIGS.items()}
 
@@ -37,6 +40,25 @@ def test_repr_pickle_and_copy_give_an_equal_buffer(name):
     rebuilt = eval(repr(buffer), vars(jaxreplay) | vars(configs))
     for twin in rebuilt, pickle.loads(pickle.dumps(buffer)), copy.deepcopy(buffer):
         assert twin == buffer and hash(twin) == hash(buffer)
+
+
+@pytest.mark.parametrize("name", BUFFERS)
+def test_a_pickle_holds_only_public_names(name):
+    assert b"jaxreplay._" not in pickle.dumps(BUFFERS[name])
+
+
+def test_a_new_process_opens_the_buffers_that_release_0_1_pickled():
+    code = """if True:
+        import pickle, sys
+        many, one = pickle.load(open(sys.argv[1], "rb"))
+        from jaxreplay import *
+        assert (many.priority, many.frames, many.view[1]) == (Priority(0.5), Frames(2), Windows(3))
+        assert eval(repr(one)) == one == Buffer(8, view=Transitions(2), return_to_go=0.5)
+        assert one.size(one.init(Step(0, reward=0.0))) == 0
+    """
+    subprocess.run(
+        [sys.executable, "-c", code, ROOT / "tests/fixtures/buffers_0.1.pickle"], check=True
+    )
 
 
 def test_repr_leaves_out_defaults():

@@ -1,15 +1,14 @@
 """Every Python block of the README and the manual runs."""
 
 import os
-import re
+import runpy
 import sys
 import types
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+from tests.pages import BLOCK, ROOT
+
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
 ]
@@ -24,3 +23,8 @@ def test_blocks_run_in_order(page, tmp_path, monkeypatch):
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))  # Tracebacks point at the page.
         exec(compile(lines_before + block[1], str(page), "exec"), vars(module))
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    for name, text in runpy.run_path(str(ROOT / "docs/reference.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text() == text, "Run python docs/reference.py."

@@ -6,5 +6,6 @@ from jaxreplay._parts.view import View
 from jaxreplay._sample import Rows
 from jaxreplay._store.anchors import Anchors, Change
 from jaxreplay._store.rule import Rule
+from jaxreplay.custom._check import check
 
-__all__ = ["Anchors", "Change", "Reader", "Rows", "Rule", "Sampler", "View"]
+__all__ = ["Anchors", "Change", "Reader", "Rows", "Rule", "Sampler", "View", "check"]

@@ -18,8 +18,8 @@ import pytest
 from jaxreplay import Buffer, Step, load, save
 from jaxreplay._saving import storage
 from jaxreplay._saving.draft import Draft
-from tests.test_saving import counting, files, held_obs
-from tests.test_saving_folders import BUFFER, NEW, OLD, loaded, url  # noqa: F401
+from tests.saving.test_folders import BUFFER, NEW, OLD, loaded, url  # noqa: F401
+from tests.saving.test_loading import counting, files, held_obs
 
 RUNS = Buffer(16)
 
@@ -216,7 +216,7 @@ def test_processes_save_and_are_killed_at_random_beside_a_reader(tmp_path):
             for runs in ((1, 2, 3), (4, 5)):
                 for run in runs:
                     call = f"import {__name__} as t; t.save_for_ever({str(tmp_path)!r}, {run})"
-                    command, root = [sys.executable, "-c", call], Path(__file__).parent.parent
+                    command, root = [sys.executable, "-c", call], Path(__file__).parents[2]
                     savers.append(subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root))
                 for saver in savers[-len(runs) :]:
                     assert saver.stdout.readline()

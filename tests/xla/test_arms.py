@@ -7,8 +7,8 @@ import pytest
 
 import jaxreplay
 from jaxreplay._arrays import sum_tree
-from tests.arms import arms_of
 from tests.model import CONFIGS, Model, Operation, Pure, run
+from tests.xla.arms import arms_of
 
 KINDS = ("extend", "add", "update", "compare", "cut", "write", "extend", "update", "add")
 

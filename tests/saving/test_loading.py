@@ -238,7 +238,7 @@ def fixture_state(shift=0):
 
 
 def _fixture(version, tmp_path):
-    source = Path(__file__).parent / "fixtures" / f"version_{version}"
+    source = Path(__file__).parents[1] / "fixtures" / f"version_{version}"
     return shutil.copytree(source, tmp_path / "save")
 
 

@@ -18,7 +18,7 @@ from fsspec.registry import known_implementations
 
 from jaxreplay import Buffer, ShardedBuffer, load, save
 from jaxreplay._saving.storage import Disk
-from tests.test_saving import counting, files, held_obs
+from tests.saving.test_loading import counting, files, held_obs
 
 BUFFER = Buffer(8)
 OLD, NEW = [0, 1, 2], list(range(5, 13))

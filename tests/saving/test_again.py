@@ -11,7 +11,7 @@ import pytest
 from jaxreplay import Buffer, Frames, Priority, Step, StepId, Transitions, load, save
 from jaxreplay._saving import cuts, fetching
 from jaxreplay._saving.storage import Disk
-from tests.test_saving import counting, files, held_obs
+from tests.saving.test_loading import counting, files, held_obs
 
 
 @pytest.mark.parametrize("verify", [True, False])

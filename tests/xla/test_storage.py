@@ -9,8 +9,8 @@ from jaxreplay import Buffer, Frames, Priority, Step, Transitions, Windows, _xla
 from jaxreplay._arrays import sum_tree
 from jaxreplay._arrays.returns import discounted_sums
 from jaxreplay._store.sheet import Sheet
-from tests.arms import PLATFORMS, arms_of
 from tests.model.comparing import assert_frequencies
+from tests.xla.arms import PLATFORMS, arms_of
 
 RNG = np.random.default_rng(0)
 

@@ -1,0 +1,143 @@
+"""Each trick of `_xla`, beside the same program without it."""
+
+import contextlib
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.random import threefry2x32_p
+
+from jaxreplay import Buffer, Priority, ShardedBuffer, Step, Tape, _xla, assert_in_place
+from jaxreplay._compiled.program import Program
+from tests.loops import AS_SHIPPED, Loop
+
+KEY = jax.random.key(0)
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="They are a CPU's programs.")
+
+
+@contextlib.contextmanager
+def without(name, plain):
+    trick = getattr(_xla, name)
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        for module in [m for n, m in sys.modules.items() if n.startswith("jaxreplay.")]:
+            if vars(module).get(name) is trick:
+                patch.setattr(module, name, plain)
+        yield
+    jax.clear_caches()
+
+
+def _compiled(fn, *args):
+    return jax.jit(fn, compiler_options=AS_SHIPPED).lower(*args).compile()
+
+
+def _sample(**options):
+    buffer = Buffer(64_000, 64, **options)
+    state = jax.eval_shape(buffer.init, Step(jnp.zeros(40)))
+    return _compiled(lambda state, key: buffer.sample(state, key, 64), state, KEY)
+
+
+def _ciphers():
+    return _sample().as_text().count("shift-left(")
+
+
+def _loops():
+    return len(Program(_sample().as_text()).loops())
+
+
+def _kernels():
+    program = Program(_sample().as_text())
+    return len(program.kernels(program.entry))
+
+
+def _reads_of_the_store():
+    return -sum(
+        " gather(" in line and _xla.STORE_SCOPE in line for line in _sample().as_text().splitlines()
+    )
+
+
+def _bytes_for_a_tape():
+    return _sample(view=Tape(1000)).memory_analysis().temp_size_in_bytes
+
+
+def _changed_bits():
+    buffer, nan = Buffer(1), np.array([0x7F81], np.uint16)
+    state = buffer.add(buffer.init(jnp.bfloat16(0)), nan.view(jnp.bfloat16)[0])
+    return np.asarray(buffer.sample(state, KEY, 1).data).view(np.uint16)[0] != nan[0]
+
+
+def _copies(fn, *args):
+    try:
+        assert_in_place(jax.jit(fn, donate_argnums=0, compiler_options=AS_SHIPPED), *args)
+    except AssertionError:
+        return True
+    return False
+
+
+def _copies_in(name, body):
+    loop = Loop(name, 1_000_000)
+    run = functools.partial(loop.run, body=functools.partial(body, loop))
+    return _copies(run, jax.eval_shape(loop.init), KEY)
+
+
+def _write_back(loop, state, key):
+    """The write depends on only one of the sample's reads."""
+    batch = loop.buffer.sample(state, key, 8)
+    return loop.buffer.write(state, batch.id, action=batch.data.action + 1), batch.data.reward
+
+
+def _copies_under_vmap():
+    loop, keys = Loop("padded", 100_000), jax.random.split(KEY, 2)
+    return _copies(jax.vmap(loop.act), jax.eval_shape(jax.vmap(loop.init), keys), keys)
+
+
+def _copies_when_sharded():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+    buffer = ShardedBuffer(Buffer(200_000, 2, priority=Priority()), mesh, "data")
+
+    def update(state, key):
+        return buffer.update_priorities(state, buffer.sample(state, key, 8).anchor, jnp.ones(8))
+
+    return _copies(update, jax.eval_shape(buffer.init, 0), KEY)
+
+
+class _NoReads(_xla.Reads):
+    def before(self, x):
+        return x
+
+
+TRICKS = {
+    "once": (lambda x: x, _ciphers),
+    "threefry": (lambda key, x, y: threefry2x32_p.bind(key[0], key[1], x, y), _loops),
+    "prefixes": (lambda join, terms, in_parallel: in_parallel(terms), _kernels),
+    "_prefetched": (lambda array, slot, *_: slot, _reads_of_the_store),
+    "as_needed": (lambda in_rounds, at_once, start: at_once(start), _bytes_for_a_tape),
+    "as_bits": (lambda tree: tree, _changed_bits),
+    "after": (lambda x, *_, **__: x, lambda: _copies_in("steps", Loop.sample_then_add)),
+    "Reads": (_NoReads, lambda: _copies_in("n-step", _write_back)),
+    "written_once_more": (lambda array, *_: array, lambda: _copies_in("rainbow", Loop.warm_up)),
+    "most_under_vmap": (lambda trips: trips, _copies_under_vmap),
+    "either": (jax.lax.cond, _copies_when_sharded),
+}
+"""What could stand in each one's place, and a cost that then rises.
+
+`tests/test_accelerators.py` fails without those for a GPU or TPU, `tests/test_in_place.py` without
+`ordering_options`, and `tests/core/test_transforms.py` without `vary_like`.
+"""
+
+# Other tests fail without these too, and here each takes two large compilations.
+COSTLY = ("after", "written_once_more", "most_under_vmap")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in COSTLY)) for n in TRICKS]
+)
+@pytest.mark.slow
+def test_it_costs_more_without(name):
+    plain, cost = TRICKS[name]
+    ours = cost()
+    with without(name, plain):
+        assert cost() > ours
