@@ -55,29 +55,26 @@ class Tape(View):
         Schema.of(example).require("Tape", "obs")
 
     def rows(self, reader: Reader, anchor: StepId) -> Rows:
-        key = reader.key()
+        key, length = reader.key(), self.length
+
+        def laid(steps: Array) -> Array:
+            """Where there is no episode, the tape counts as full. The buffer masks it."""
+            return jnp.where(steps > 0, jnp.minimum(steps, length), length)
 
         def extended(key: Array, most: int, tape: _Tape) -> _Tape:
-            return jax.vmap(_lay)(*tape, *reader.draw_episodes(key, (len(anchor.env), most)))
+            start, steps = reader.draw_episodes(key, (len(anchor.env), most))
+            return jax.vmap(_lay)(*tape, start, laid(steps))
+
+        def more(carry: tuple[_Tape, Array]) -> tuple[_Tape, Array]:
+            tape, turn = carry
+            return extended(random.fold_in(key, turn), max(32, length // 16), tape), turn + 1
 
         def in_rounds(tape: _Tape) -> _Tape:
-            def more(carry: tuple[_Tape, Array]) -> tuple[_Tape, Array]:
-                tape, turn = carry
-                return extended(
-                    random.fold_in(key, turn), max(32, self.length // 16), tape
-                ), turn + 1
+            return lax.while_loop(lambda c: c[0][1].min() < length, more, (tape, jnp.int32(0)))[0]
 
-            return lax.while_loop(
-                lambda c: c[0][1].min() < self.length, more, (tape, jnp.int32(0))
-            )[0]
-
-        # A tape may need `length` episodes, but mostly needs few. Without an anchor it needs none.
-        steps = reader.steps_after(anchor) + 1
-        start = (
-            run_from(anchor, self.length),
-            jnp.where(steps > 0, jnp.minimum(steps, self.length), self.length),
-        )
-        tape, _ = _xla.as_needed(in_rounds, lambda tape: extended(key, self.length, tape), start)
+        # A tape may need `length` episodes, but mostly needs few.
+        start = run_from(anchor, length), laid(reader.steps_after(anchor) + 1)
+        tape, _ = _xla.as_needed(in_rounds, lambda tape: extended(key, length, tape), start)
         return reader.at(tape).replace(mask=True)
 
 
@@ -88,7 +85,7 @@ _Tape = tuple[StepId, Array]
 def _lay(tape: StepId, filled: Array, start: StepId, steps: Array) -> tuple[StepId, Array]:
     """Lays episodes of the given starts and lengths behind the `filled` steps of one tape."""
     length = len(tape.env)
-    ends = jnp.minimum(unsigned(filled + running_sum(jnp.minimum(steps, length))), length)
+    ends = jnp.minimum(unsigned(filled + running_sum(steps)), length)
     # If the sum can wrap around, it has reached the tape's end before it does.
     ends = signed(running_max(ends) if (len(steps) + 1) * length >= 2**32 else ends)
     t = iota((length,))
