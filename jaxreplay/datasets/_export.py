@@ -11,9 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay import Buffer, State, Step, _arguments
-from jaxreplay.datasets._episodes import has_inner_jumps
-from jaxreplay.datasets._recording import MINARI_ID, PADDED_INFOS, PyTree, flatten, nest, require
+from jaxreplay import Buffer, State, Step
+from jaxreplay.datasets._columns import joined
+from jaxreplay.datasets._ends import has_inner_jumps
+from jaxreplay.datasets._recording import (
+    MINARI_ID,
+    PADDED_INFOS,
+    PyTree,
+    check_choice,
+    flatten,
+    nest,
+    require,
+)
 
 # Arrow cuts a table into batches of this many rows, and Minari takes each batch for an episode.
 _ARROW_ROWS = 2**15
@@ -61,7 +70,7 @@ def to_minari(
     """
     if not isinstance(dataset_id, str) or not re.fullmatch(MINARI_ID, dataset_id):
         raise ValueError(f"dataset_id must read like 'cartpole/random-v0', got {dataset_id!r}.")
-    _arguments.choice("final_obs", final_obs, ("repeat", "drop_step", None))
+    check_choice("final_obs", final_obs, "repeat", "drop_step")
     minari, gymnasium = require("minari"), require("gymnasium")
     folder = require("minari.storage").get_dataset_path(dataset_id)
     if folder.exists():
@@ -73,7 +82,7 @@ def to_minari(
             "final_obs='drop_step' to give up the last step of episodes that did not terminate, "
             "or final_obs='repeat' to write the last observation twice."
         )
-    if has_inner_jumps(steps):
+    if has_inner_jumps(jax.tree.map(joined, steps)):
         raise ValueError(
             "Minari stores each observation once, but inside an episode some next_obs is not the "
             "next step's obs. Mark such steps as truncated when you add them."

@@ -2,11 +2,18 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxreplay.datasets._recording import require
+import numpy as np
+
+from jaxreplay.datasets._recording import Arrays, Unreadable, require, unless_numbers
+from jaxreplay.datasets._sources import Lazy
+
+Opener = Callable[[], contextlib.AbstractContextManager[Any]]
+"""Gives the open file when a dataset is read."""
 
 # Far beyond any real layout, and short of the recursion limit and of an endless walk.
 _MAX_DEPTH = 64
@@ -14,11 +21,12 @@ _MAX_LINKS_TO_A_GROUP = 64
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path, *, checked: bool = False) -> Iterator[Any]:
     """The file, once it is known to be a finite tree that reads no other file."""
     try:
         with require("h5py").File(path, "r") as file:
-            _check(path, file)
+            if not checked:
+                _check(path, file)
             yield file
     except OSError as error:
         raise ValueError(f"{path} is damaged, incomplete or being written: {error}") from error
@@ -66,10 +74,25 @@ def _check(path: Path, file: Any) -> None:
     walk(file, "", ())
 
 
-def datasets(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dataset below `group` by name, not yet read. A broken link comes as `None`."""
+def arrays(group: Any, file: Opener, prefix: str = "") -> Arrays:
+    """Every dataset below `group`, not yet read."""
+    found: Arrays = {}
     for name, node in group.items():
-        if hasattr(node, "items"):
-            yield from datasets(node, f"{prefix}{name}/")
-        elif node is None or hasattr(node, "shape"):
-            yield prefix + name, node
+        if node is None:
+            found[prefix + name] = Unreadable("is a broken link")
+        elif hasattr(node, "items"):
+            found |= arrays(node, file, f"{prefix}{name}/")
+        elif hasattr(node, "shape"):
+            found[prefix + name] = source(node, file)
+    return found
+
+
+def source(dataset: Any, file: Opener) -> Lazy | Unreadable:
+    """Holds the dataset by name: thousands of open ones would each keep a cache."""
+    read = functools.partial(_read, file, dataset.name)
+    return unless_numbers(dataset.dtype) or Lazy(dataset.shape or (), dataset.dtype, read)
+
+
+def _read(file: Opener, name: str, index: Any) -> np.ndarray:
+    with file() as root:
+        return root[name][index]

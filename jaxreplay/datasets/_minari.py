@@ -1,9 +1,10 @@
 """Minari datasets, read through the `minari` package."""
 
-import collections
+import errno
 import importlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from jaxreplay.datasets._recording import (
     PADDED_INFOS,
     Arrays,
     Recording,
-    Unreadable,
     flatten,
     require,
+    unless_numbers,
 )
+from jaxreplay.datasets._sources import Lazy, Spool, rows
 
 # Minari cuts these out of an env's spec before it parses it.
 _OBSOLETE = ('"order_enforce": true,', '"apply_api_compatibility": false,', '"autoreset": false, ')
@@ -26,9 +28,14 @@ _OBSOLETE = ('"order_enforce": true,', '"apply_api_compatibility": false,', '"au
 def folder_of(dataset_id: str) -> Path:
     folder = require("minari.storage").get_dataset_path(dataset_id)
     if not folder.is_dir():
+        fix = f"If it is a published dataset, run: minari download {dataset_id}"
+        if "/" not in dataset_id:  # All that Minari publishes have a namespace.
+            fix = (
+                "If it is a D4RL name, pass D4RL's HDF5 file or d4rl.qlearning_dataset(env). For "
+                "the ids of Minari's versions, run: minari list remote"
+            )
         raise FileNotFoundError(
-            f"{dataset_id} is neither a path nor a Minari dataset on this machine. "
-            f"If it is a published dataset, run: minari download {dataset_id}"
+            f"{dataset_id} is neither a path nor a Minari dataset on this machine. {fix}"
         )
     return folder
 
@@ -39,10 +46,16 @@ def read_folder(folder: Path, metadata: dict[str, Any]) -> Recording:
     if (folder / "main_data.hdf5").exists():
         with _hdf5.opened(folder / "main_data.hdf5"):
             pass  # Checked here, since Minari follows whatever the file points to.
-    try:
-        return read(require("minari").MinariDataset(folder))
-    except (AssertionError, OSError, KeyError) as error:
-        raise ValueError(f"The Minari dataset in {folder} is damaged: {error!r}") from error
+
+    def episodes() -> Iterator[Arrays]:
+        try:
+            yield from _episodes(require("minari").MinariDataset(folder))
+        except (AssertionError, OSError, KeyError) as error:
+            if getattr(error, "errno", None) == errno.ENOSPC:  # The spool's disk, not the dataset.
+                raise
+            raise ValueError(f"The Minari dataset in {folder} is damaged: {error!r}") from error
+
+    return Recording(episodes(), axes="T")
 
 
 def _check_env(folder: Path, spec: Any) -> None:
@@ -81,44 +94,37 @@ def _is_env_class(entry_point: str) -> bool:
 
 
 def read(dataset: Any) -> Recording:
+    return Recording(_episodes(dataset), axes="T")
+
+
+def _episodes(dataset: Any) -> Iterator[Arrays]:
     metadata = dataset.storage.metadata if hasattr(dataset, "storage") else {}
     padded = {f"infos/{name}" for name in metadata.get(PADDED_INFOS, ())}
-    columns = collections.defaultdict(list)
+    steps, spool = 0, Spool()  # Minari decodes an episode whole, so it is asked for each just once.
     for episode in dataset.iterate_episodes():
         if len(episode.rewards):
-            for name, array in _rows(episode, padded).items():
-                columns[name].append(array)
-    steps = sum(map(len, columns.get("rewards", ())))
+            steps += len(episode.rewards)
+            yield _rows(episode, padded, spool)
     if metadata.get("data_format") in ("arrow", "parquet") and steps != dataset.total_steps:
         raise ValueError(
             f"Minari read {steps:,} of this dataset's {dataset.total_steps:,} steps, as it does "
             "with very long episodes in arrow and parquet. Write it again with data_format='hdf5'."
         )
-    episodes = len(columns.get("rewards", ()))
-    arrays: Arrays = {}
-    for name in list(columns):
-        parts = columns.pop(name)
-        if len(parts) != episodes or len({part.shape[1:] for part in parts}) > 1:
-            arrays[name] = Unreadable("is missing or differently shaped in some episodes")
-        else:
-            arrays[name] = np.concatenate(parts)
-    return Recording(arrays)
 
 
-def _rows(episode: Any, padded: set[str]) -> dict[str, np.ndarray]:
+def _rows(episode: Any, padded: set[str], spool: Spool) -> Arrays:
     """One row for each step. What also has a row for the reset is split in two, to keep both."""
     length = len(episode.rewards)
     names = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
     tree = {name: getattr(episode, name) for name in names}
-    rows = {}
-    for name, leaf in flatten(tree, lambda x: isinstance(x, list)).items():
-        array = np.atleast_1d(leaf)
-        if name in padded:
-            rows[name] = array[:length]
-        elif len(array) == length + 1 and name.startswith(("observations", "infos")):
-            rows[name], rows[f"next_{name}"] = array[:-1], array[1:]
-        else:
-            rows[name] = array
     # A collector that is stopped or reset may leave an episode with no flag.
-    rows["truncations"] = np.append(rows["truncations"][:-1], True)
-    return rows
+    tree["truncations"] = np.append(tree["truncations"][:-1], True)
+    arrays: Arrays = {}
+    for name, leaf in flatten(tree, lambda x: isinstance(x, list)).items():
+        array = np.atleast_1d(leaf)[: length if name in padded else None]
+        kept = unless_numbers(array.dtype) or spool.keep([array], array.shape, array.dtype)
+        arrays[name] = kept
+        if len(array) == length + 1 and name.startswith(("observations", "infos")):
+            for start, half in enumerate((name, f"next_{name}")):
+                arrays[half] = rows(kept, start, start + length) if isinstance(kept, Lazy) else kept
+    return arrays

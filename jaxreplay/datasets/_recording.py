@@ -2,13 +2,16 @@
 
 import dataclasses
 import importlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay import Frames
+from jaxreplay.datasets._sources import Source
 
 PyTree = Any
 
@@ -26,22 +29,45 @@ class Unreadable:
 
 PICKLED = Unreadable("holds pickled objects, which are never loaded")
 
-Arrays = dict[str, np.ndarray | Unreadable]
+Arrays = dict[str, Source | Unreadable]
+"""By name, with "/" between groups."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """The arrays of a file.
+    """The arrays of a dataset, and what its format says about them.
 
     Attributes:
-        arrays: By name, with "/" between groups. Rows are in time order, one env after another.
-        lengths: The rows of each env, if the file has an env axis.
-        frames: The stacking that the file's own tool applies when it samples.
+        parts: Runs of rows, to be laid end to end: in time order, one env after another.
+        are_episodes: Whether each part is an episode.
+        lengths: The rows of each env, if the format has envs.
+        axes: `"T"` if the format leaves no doubt that a row is one step.
+        fields: Names that mean something else in this format than they usually do.
+        frames: The stacking that the format's own tool applies when it samples.
     """
 
-    arrays: Arrays
+    parts: Iterable[Arrays]
+    are_episodes: bool = False
     lengths: tuple[int, ...] | None = None
+    axes: str | None = None
+    fields: Mapping[str, str] = dataclasses.field(default_factory=dict)
     frames: Frames | None = None
+
+
+def unless_numbers(dtype: np.dtype) -> Unreadable | None:
+    if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number):
+        return None
+    return Unreadable(f"holds {dtype}, not numbers")
+
+
+def in_numerical_order(name: str) -> list[Any]:
+    """A sort key by which `demo_2` comes before `demo_10`."""
+    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", name.lower()))]
+
+
+def check_choice(name: str, value: Any, *allowed: str) -> None:
+    if value is not None and value not in allowed:
+        raise ValueError(f"{name} must be one of {(*allowed, None)}; got {value!r}.")
 
 
 def require(package: str) -> Any:
@@ -50,12 +76,8 @@ def require(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
-            f'This format needs {package}. In a clone of jaxreplay, run: pip install ".[datasets]"'
+            f'This needs {package}. In a clone of jaxreplay, run: pip install ".[datasets]"'
         ) from error
-
-
-def length_of(tree: PyTree) -> int:
-    return len(jax.tree.leaves(tree)[0])
 
 
 def is_within(name: str, group: str) -> bool:

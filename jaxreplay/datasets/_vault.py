@@ -1,11 +1,14 @@
 """flashbax's Vaults: a `[envs, time, ...]` Zarr array for each leaf, in one OCDBT store."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxreplay.datasets._recording import Arrays, Recording, name_of, require
+from jaxreplay.datasets._recording import Recording, name_of, require
+from jaxreplay.datasets._sources import Lazy, lane
 
 
 def recognises(folder: Path) -> bool:
@@ -21,20 +24,30 @@ def read(folder: Path, metadata: dict[str, Any]) -> Recording:
     tensorstore = require("tensorstore")
     base = {"driver": "file", "path": f"{folder.resolve()}/"}
 
-    def fetch(name: str, index: Any) -> Any:
-        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+    @contextlib.contextmanager
+    def reading(name: str) -> Iterator[None]:
         try:
-            return tensorstore.open(spec, read=True).result()[index].read().result()
+            yield
         except ValueError as error:
             raise ValueError(f"{folder} is damaged: its {name!r} cannot be read.") from error
 
+    def source(name: str, length: int | None = None) -> Lazy:
+        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+        with reading(name):
+            store = tensorstore.open(spec, read=True).result()
+        shape = store.shape if length is None else (store.shape[0], length, *store.shape[2:])
+        read = reading(name)(lambda index: store[index].read().result())
+        return Lazy(shape, store.dtype.numpy_dtype, read)
+
     # The arrays are all but endless; this says how far they have been written.
-    length = int(fetch("vault_index", 0))
-    arrays: Arrays = {}
-    num_envs = 1
-    for path, _ in jax.tree.leaves_with_path(metadata["structure_shape"]):
-        stored_as = "".join(f"{getattr(key, 'key', '')}." for key in path)
-        array = fetch(stored_as, (slice(None), slice(length)))
-        num_envs = len(array)
-        arrays[name_of(path)] = array.reshape(num_envs * length, *array.shape[2:])
-    return Recording(arrays, lengths=(length,) * num_envs if num_envs > 1 else None)
+    length = int(source("vault_index")[0:1][0])
+    arrays = {
+        name_of(path): source("".join(f"{getattr(key, 'key', '')}." for key in path), length)
+        for path, _ in jax.tree.leaves_with_path(metadata["structure_shape"])
+    }
+    num_envs = max((x.shape[0] for x in arrays.values()), default=0)
+    return Recording(
+        [{name: lane(x, env) for name, x in arrays.items()} for env in range(num_envs)],
+        lengths=(length,) * num_envs if num_envs > 1 else None,
+        axes="T",
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxreplay import Episodes, Frames, Transitions, datasets
-from jaxreplay.datasets import _episodes, _fill
+from jaxreplay.datasets import _columns, _fill
 from tests.datasets.toy import assert_same, d4rl_arrays, expected, held
 
 CLEAN = d4rl_arrays()
@@ -223,7 +223,7 @@ def test_frames_need_a_slot_for_each_episode(load):
 
 def test_whole_episodes_are_shared_out_in_blocks(load, monkeypatch):
     monkeypatch.setattr(_fill, "_BLOCK_BYTES", 200)
-    monkeypatch.setattr(_episodes, "_BLOCK_BYTES", 30)
+    monkeypatch.setattr(_columns, "_BLOCK_BYTES", 30)
     buffer, state = load({"timeouts": None}, num_envs=2, frames=Frames())
     assert buffer.capacity == 2 * (6 + 3 - 1)  # The fuller env has 6 steps in 3 episodes.
     for env, rows in enumerate([[0, 1, 2, 7, 8, 9], [3, 4, 5, 6, 10, 11]]):
@@ -270,7 +270,7 @@ def test_what_is_no_dataset_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent.npz"):
         datasets.load(tmp_path / "absent.npz")
     with pytest.raises(TypeError, match="path must be"):
-        datasets.load(CLEAN)
+        datasets.load(7)
 
 
 def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):

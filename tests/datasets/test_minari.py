@@ -16,7 +16,11 @@ from minari.data_collector import EpisodeBuffer
 from jaxreplay import Buffer, Step, datasets
 from tests.datasets.toy import Scripted, assert_same, expected, held, play
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:minari"),
+    # Its DataCollector drops a temporary folder each time it makes a dataset.
+    pytest.mark.filterwarnings("ignore:Implicitly cleaning up:ResourceWarning"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +31,8 @@ def home(tmp_path, monkeypatch):
 def collect(record_infos=False):
     collector = minari.DataCollector(Scripted(), record_infos=record_infos)
     play(collector, 12)
-    return collector.create_dataset("toy/scripted-v0")
+    with collector:
+        return collector.create_dataset("toy/scripted-v0")
 
 
 def filled(steps, num_envs=None):
@@ -215,7 +220,6 @@ def test_a_dataset_cannot_read_another_file(tmp_path):
 
 @pytest.fixture(params=["arrow", "parquet"])
 def table_format(request):
-    pytest.importorskip("pyarrow")
     return request.param
 
 
