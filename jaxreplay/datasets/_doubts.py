@@ -81,7 +81,7 @@ def about_ends(data: Step, marks: Marks, ends: Ends, time_limit: int | None) -> 
     if ends.cut.any():
         yield from _about_time_limit(data, marks, ends, time_limit)
 
-    says_how = marks.has(*END_FLAGS, "alive") or "terminated" in marks.given
+    says_how = marks.has("terminated", "done", "alive") or "terminated" in marks.given
     if (
         marks.has("discount")
         and not says_how
@@ -94,7 +94,11 @@ def about_ends(data: Step, marks: Marks, ends: Ends, time_limit: int | None) -> 
             f"fields={ {'continuation': name} } if it is the env's own discount, or "
             "fields={'continuation': None} if it is neither."
         )
-    elif marks.has("first") and not says_how and not time_limit and len(set(lengths[:-1])) > 1:
+    elif (
+        marks.has("first")
+        and not (says_how or time_limit or marks.has("truncated"))
+        and len(set(lengths[:-1])) > 1
+    ):
         yield (
             f"{marks.names['first']!r} says where episodes start, but not how they end, so all "
             "were loaded as truncated. Their lengths differ: pass time_limit=steps (the longest "
@@ -111,7 +115,7 @@ def _about_terminals(data: Step, marks: Marks, ends: Ends, lengths: np.ndarray) 
         running &= ~ends.jumped[:-1]
     else:  # Two in a row are just an episode of one step.
         running = running[:-1] & running[1:] & ~flags.all()
-    if running.any() and marks.episodes is None:
+    if running.any() and marks.episodes is None and not marks.has("done"):
         yield (
             f"{name!r} is set on several rows running, which were loaded as episodes of one step. "
             "If the episode goes on there, as in D4RL's antmaze, pass fields={'terminated': None}, "

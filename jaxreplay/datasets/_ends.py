@@ -155,20 +155,31 @@ def _final_states(
     marks: Marks, ended: np.ndarray, at_limit: np.ndarray | None, has_axes: bool, doubts: list[str]
 ) -> np.ndarray:
     """`[N]`: the steps after which nothing is bootstrapped."""
+    knows_limits = at_limit is not None or marks.has("truncated")
     limited = marks.any_of("truncated") | (False if at_limit is None else at_limit)
     if marks.has("terminated"):
         final = marks.flags["terminated"]
     elif marks.has("done"):
         final = marks.flags["done"] & ended & ~limited
     elif at_limit is not None and not marks.has("truncated") and "terminated" not in marks.given:
-        final = np.append(marks.any_of("first")[1:], False) & ~limited
+        final = np.roll(marks.any_of("first"), -1) & ~limited
         final[marks.envs - 1] = False
     else:
         final = np.zeros_like(ended)
 
     if marks.has("alive"):
-        return _by_alive(marks, final, at_limit is not None, doubts)
-    if marks.any_of("done").any() and at_limit is None and not marks.has("terminated", "truncated"):
+        dead = ~marks.flags["alive"]
+        if "alive" in marks.given:
+            return dead | (final & ("terminated" in marks.given))
+        if "terminated" in marks.given:
+            return final
+        if dead.any() and (dead == ended | limited)[:-1].all():  # It marks ends of both kinds.
+            return final if marks.has("terminated") else dead & ~limited
+        if not _flags_outrank_alive(marks, dead.any(), knows_limits):
+            return dead
+        if (dead != final).any() and (knows_limits or marks.has("terminated")):
+            doubts.append(_about_alive(marks.names["alive"], dead, final))
+    if marks.any_of("done").any() and not knows_limits and not marks.has("terminated"):
         name = marks.names["done"]
         doubt = (
             f"{name!r} says where episodes are done, but not whether they terminated or met a time "
@@ -181,24 +192,17 @@ def _final_states(
     return final
 
 
-def _by_alive(marks: Marks, final: np.ndarray, has_limit: bool, doubts: list[str]) -> np.ndarray:
-    """`masks` may also mark padding or a bootstrap sample, so flags that say enough outrank it."""
-    dead, name = ~marks.flags["alive"], marks.names["alive"]
-    if "alive" in marks.given:
-        return dead | (final & ("terminated" in marks.given))
-    if marks.has_for_sure("terminated"):
-        flags_suffice = marks.has_for_sure("truncated", "done") or not dead.any()
-    else:
-        flags_suffice = marks.has_for_sure("done") and (marks.has("truncated") or has_limit)
-    if "terminated" in marks.given:
-        return final
-    if not flags_suffice:
-        return dead
-    if (dead != final).any() and not (dead.any() and (dead == marks.any_of(*END_FLAGS)).all()):
-        doubts.append(
-            f"{name!r} is 0 at {dead.sum():,} steps, but {final.sum():,} were loaded as "
-            "terminated, as the flags say. If it is 0 at the terminations, pass "
-            f"fields={ {'alive': name} }. If it means something else, such as padding, pass "
-            "fields={'alive': None}."
-        )
-    return final
+def _flags_outrank_alive(marks: Marks, has_zeros: bool, knows_limits: bool) -> bool:
+    """`masks` may also mark padding, so it decides only what the flags leave open."""
+    if marks.has("terminated"):
+        is_plain = "terminated" in marks.hinted  # Unlike `terminals`, these names mean one thing.
+        return is_plain or marks.has_for_sure("truncated", "done") or not has_zeros
+    return marks.has_for_sure("done") and (knows_limits or not has_zeros)
+
+
+def _about_alive(name: str, dead: np.ndarray, final: np.ndarray) -> str:
+    return (
+        f"{name!r} is 0 at {dead.sum():,} steps, but {final.sum():,} were loaded as terminated, as "
+        f"the flags say. If it is 0 at the terminations, pass fields={ {'alive': name} }. If it "
+        "means something else, such as padding, pass fields={'alive': None}."
+    )

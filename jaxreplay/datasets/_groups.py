@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxreplay.datasets import _hdf5
-from jaxreplay.datasets._names import OBS
+from jaxreplay.datasets._names import OBS, STATE
 from jaxreplay.datasets._recording import Arrays, Recording, in_numerical_order, is_within
 
 # Other numbered groups, such as `agent_0`, are parts of a step.
@@ -19,8 +19,8 @@ def read(file: Any, opener: _hdf5.Opener, named: Iterable[str] = ()) -> Recordin
     """`named` is what the caller's `fields` name. A full path there asks for the file as it is."""
     if "columns" in file and "num_episodes" in file:
         return Recording(_numbered(_hdf5.arrays(file, opener)), are_episodes=True)
-    groups = _episode_groups(file)
-    if groups and not any(is_within(name, group) for name in named for group in groups):
+    is_flat = any(name.lower() in OBS + STATE for name in file) or any(n in file for n in named)
+    if not is_flat and (groups := _episode_groups(file)):
         return Recording((_hdf5.arrays(file[name], opener) for name in groups), are_episodes=True)
     # `metadata` describes the policy that collected the data, down to its weights.
     arrays = _hdf5.arrays(file, opener).items()
@@ -29,8 +29,6 @@ def read(file: Any, opener: _hdf5.Opener, named: Iterable[str] = ()) -> Recordin
 
 def _episode_groups(file: Any) -> list[str]:
     """The groups, at the root or one level down, that are named as episodes."""
-    if any(name.lower() in OBS for name in file):
-        return []
     for parent in ("", *(f"{name}/" for name in file)):
         with contextlib.suppress(AttributeError):  # An array, or a broken link.
             members = file.get(parent or "/").items()

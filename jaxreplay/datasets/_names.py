@@ -1,6 +1,7 @@
 """Which arrays of a dataset are which field, by their names."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -8,11 +9,11 @@ from jaxreplay.datasets._recording import Arrays, Unreadable, is_within
 from jaxreplay.datasets._sources import Source
 
 OBS = ("observations", "observation", "obs")
-_STATE = ("states", "state")
+STATE = ("states", "state")
 
 # For each field, sets of names in order of preference. `done` is an end of either kind.
 _USUAL: dict[str, tuple[tuple[str, ...], ...]] = {
-    "obs": (OBS, _STATE),
+    "obs": (OBS, STATE),
     "next_obs": ((*(f"next_{name}" for name in OBS), "obs_next"),),
     "action": (("actions", "action", "act", "acts"),),
     "reward": (("rewards", "reward", "rew", "rews"), ("next.reward",)),
@@ -31,7 +32,7 @@ HINTS: dict[str, tuple[str, ...]] = {
     "truncated": ("truncateds", "next.truncated"),
     "done": ("dones_float", "episode_terminals", "is_last", "next.done"),
     "first": ("is_first",),
-    "alive": ("masks", "not_done", "not_dones"),
+    "alive": ("not_done", "not_dones", "masks"),
     "episode": ("episode_index",),
 }
 END_FLAGS = ("terminated", "truncated", "done")
@@ -165,7 +166,7 @@ def _members(name: Name, arrays: Arrays, keys: dict[str, str], root: str = "it")
 
 def _check_none_missed(unused: Arrays, settled: Collection[str], leading: int) -> None:
     """An action or reward with an unusual name would silently become an extra."""
-    known = _BOOKKEEPING.union(*HINTS.values())
+    known = _BOOKKEEPING.union(*HINTS.values(), *itertools.chain(*_USUAL.values()))
     actions = {name: x for name, x in unused.items() if name.lower() not in known}
     rewards = [name for name, x in actions.items() if _may_be_reward(name, x, leading)]
     for field, unknown in (("action", list(actions)), ("reward", rewards)):
