@@ -1,6 +1,6 @@
 """Other tools' datasets as buffers, and buffers as Minari datasets.
 
-`.npz` files need nothing more. The other formats need the extra `datasets`.
+Arrays and `.npz` files need nothing more. The other formats need the extra `datasets`.
 """
 
 from jaxreplay.datasets._export import to_minari

@@ -68,12 +68,6 @@ def find(
     cut = at_limit & ~ended
     ended |= at_limit
     terminated = final & ended
-    if marks.has_final and data.next_obs is not None and (ended & ~terminated & ~last & ~cut).any():
-        raise ValueError(
-            "The observations have one row more than the steps, but where a time limit ends an "
-            "episode, the next row is a reset and not the final observation. Pass "
-            "fields={'next_obs': None}, or give the episodes one by one."
-        )
     playing = marks.flags.get("playing", ~final if (final & ~ended).any() else None)
     return Ends(terminated, ended & ~terminated, cut & ~terminated, playing, jumped)
 

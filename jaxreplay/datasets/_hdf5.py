@@ -25,6 +25,10 @@ def opened(path: Path, *, checked: bool = False) -> Iterator[Any]:
     """The file, once it is known to be a finite tree that reads no other file."""
     try:
         with require("h5py").File(path, "r") as file:
+            # With thousands of groups, the cache of their headers would grow to hundreds of MB.
+            config = file.id.get_mdc_config()
+            config.max_size = config.initial_size
+            file.id.set_mdc_config(config)
             if not checked:
                 _check(path, file)
             yield file
@@ -43,12 +47,9 @@ def _check(path: Path, file: Any) -> None:
         )
 
     def walk(group: Any, prefix: str, parents: tuple[Any, ...]) -> None:
-        visits[group.id] += 1
-        if (
-            group.id in parents
-            or len(parents) > _MAX_DEPTH
-            or visits[group.id] > _MAX_LINKS_TO_A_GROUP
-        ):
+        place = h5py.h5o.get_info(group.id).addr  # Holding its id would keep the group open.
+        visits[place] += 1
+        if place in parents or len(parents) > _MAX_DEPTH or visits[place] > _MAX_LINKS_TO_A_GROUP:
             raise ValueError(
                 f"In {path}, the groups at {prefix!r} form a cycle, or nest or repeat too often. "
                 "Write the arrays to a file whose groups are a plain tree."
@@ -62,7 +63,7 @@ def _check(path: Path, file: Any) -> None:
                     "Delete it with h5py."
                 ) from error
             if isinstance(node, h5py.Group):
-                walk(node, f"{prefix}{name}/", (*parents, group.id))
+                walk(node, f"{prefix}{name}/", (*parents, place))
             elif isinstance(node, h5py.Dataset) and (node.external or node.is_virtual):
                 raise elsewhere(prefix + name)
 

@@ -49,6 +49,8 @@ def interpret(
         if axes_doubt is None:
             raise
         raise ValueError(f"{axes_doubt} With a step in each row: {error}") from None
+    if table.sequels and data.next_obs is not None:
+        _check_final_observations(table, ends, marks.envs)
     doubts += [axes_doubt] if axes_doubt else _doubts.about_ends(data, marks, ends, time_limit)
     steps = data.replace(
         terminated=joined(ends.terminated),
@@ -56,3 +58,15 @@ def interpret(
         continuation=_ends.continuation(data, ends.playing),
     )
     return steps, marks.envs
+
+
+def _check_final_observations(table: Table, ends: _ends.Ends, env_stops: np.ndarray) -> None:
+    """One row more gives the final observation of only the last episode in the rows."""
+    inner = ends.truncated & ~ends.cut
+    inner[(env_stops if table.episodes is None else np.cumsum(table.episodes)) - 1] = False
+    if inner.any():
+        raise ValueError(
+            "The observations have one row more than the steps, but where a time limit ends an "
+            "episode, the next row is a reset and not the final observation. Pass "
+            "fields={'next_obs': None}, or give the episodes one by one."
+        )

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from jaxreplay.datasets._sources import Lazy, Spool, rows
 
 # Minari cuts these out of an env's spec before it parses it.
 _OBSOLETE = ('"order_enforce": true,', '"apply_api_compatibility": false,', '"autoreset": false, ')
+_BATCH = 256
 
 
 def folder_of(dataset_id: str) -> Path:
@@ -101,7 +103,10 @@ def _episodes(dataset: Any) -> Iterator[Arrays]:
     metadata = dataset.storage.metadata if hasattr(dataset, "storage") else {}
     padded = {f"infos/{name}" for name in metadata.get(PADDED_INFOS, ())}
     steps, spool = 0, Spool()  # Minari decodes an episode whole, so it is asked for each just once.
-    for episode in dataset.iterate_episodes():
+    # While Minari keeps its HDF5 file open, it gathers some 30 kB of headers for each episode.
+    indices = dataset.episode_indices
+    batches = (indices[start : start + _BATCH] for start in range(0, len(indices), _BATCH))
+    for episode in itertools.chain.from_iterable(map(dataset.iterate_episodes, batches)):
         if len(episode.rewards):
             steps += len(episode.rewards)
             yield _rows(episode, padded, spool)

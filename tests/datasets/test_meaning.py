@@ -170,9 +170,10 @@ def test_the_observation_after_a_rollout_is_no_final_one_at_a_time_limit():
     data = ROLLOUT | {"obs": np.arange(42.0).reshape(7, 3, 2)}
     buffer, state = datasets.load(data, axes="TE")
     assert_same(np.asarray(buffer.contents(state).data.next_obs), data["obs"][1:])
+    for name in ("episode_starts", "timeouts"):
+        with pytest.raises(ValueError, match="reset.*fields={'next_obs': None}"):
+            datasets.load(data | {name: np.eye(6, 3)}, axes="TE")
     data["timeouts"] = np.eye(6, 3)
-    with pytest.raises(ValueError, match="reset.*fields={'next_obs': None}"):
-        datasets.load(data, axes="TE")
     buffer, state = datasets.load(data, axes="TE", fields={"next_obs": None})
     assert buffer.stats(state).truncations == 6
 

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from jaxreplay import Buffer, Step, datasets
+from jaxreplay.datasets import _minari
 from tests.datasets.toy import Scripted, assert_same, expected, held, play
 
 pytestmark = [
@@ -45,6 +46,18 @@ def test_every_way_to_name_a_dataset(tmp_path):
     dataset, folder = collect(), tmp_path / "toy" / "scripted-v0"
     for source in ("toy/scripted-v0", dataset, folder, folder / "data/main_data.hdf5"):
         assert_same(held(*datasets.load(source)), expected(12))
+
+
+def test_the_hdf5_file_alone_is_enough(tmp_path):
+    collect()
+    path = (tmp_path / "toy/scripted-v0/data/main_data.hdf5").rename(tmp_path / "main_data.hdf5")
+    assert_same(held(*datasets.load(path)), expected(12))
+
+
+def test_a_filtered_dataset_gives_its_own_episodes(monkeypatch):
+    monkeypatch.setattr(_minari, "_BATCH", 2)
+    steps = held(*datasets.load(collect().filter_episodes(lambda episode: len(episode) != 4)))
+    assert steps.obs[:, 1].tolist() == [0, 0, 0, 2, 3, 3, 4, 4]
 
 
 def test_an_unknown_id_is_not_downloaded():

@@ -68,6 +68,7 @@ def wide():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", [layouts.td3, layouts.dreamer, layouts.maniskill, layouts.generated]
 )
