@@ -169,7 +169,7 @@ def _final_states(
             return final
         if dead.any() and (dead == ended | limited)[:-1].all():  # It marks ends of both kinds.
             return final if marks.has("terminated") else dead & ~limited
-        if not _flags_outrank_alive(marks, dead.any(), knows_limits):
+        if not _flags_outrank_alive(marks, bool(dead.any()), knows_limits):
             return dead
         if (dead != final).any() and (knows_limits or marks.has("terminated")):
             doubts.append(_about_alive(marks.names["alive"], dead, final))
