@@ -14,9 +14,14 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from jaxreplay import Buffer, Step, datasets
+from jaxreplay.datasets import _minari
 from tests.datasets.toy import Scripted, assert_same, expected, held, play
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:minari"),
+    # Its DataCollector drops a temporary folder each time it makes a dataset.
+    pytest.mark.filterwarnings("ignore:Implicitly cleaning up:ResourceWarning"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +32,8 @@ def home(tmp_path, monkeypatch):
 def collect(record_infos=False):
     collector = minari.DataCollector(Scripted(), record_infos=record_infos)
     play(collector, 12)
-    return collector.create_dataset("toy/scripted-v0")
+    with collector:
+        return collector.create_dataset("toy/scripted-v0")
 
 
 def filled(steps, num_envs=None):
@@ -40,6 +46,18 @@ def test_every_way_to_name_a_dataset(tmp_path):
     dataset, folder = collect(), tmp_path / "toy" / "scripted-v0"
     for source in ("toy/scripted-v0", dataset, folder, folder / "data/main_data.hdf5"):
         assert_same(held(*datasets.load(source)), expected(12))
+
+
+def test_the_hdf5_file_alone_is_enough(tmp_path):
+    collect()
+    path = (tmp_path / "toy/scripted-v0/data/main_data.hdf5").rename(tmp_path / "main_data.hdf5")
+    assert_same(held(*datasets.load(path)), expected(12))
+
+
+def test_a_filtered_dataset_gives_its_own_episodes(monkeypatch):
+    monkeypatch.setattr(_minari, "_BATCH", 2)
+    steps = held(*datasets.load(collect().filter_episodes(lambda episode: len(episode) != 4)))
+    assert steps.obs[:, 1].tolist() == [0, 0, 0, 2, 3, 3, 4, 4]
 
 
 def test_an_unknown_id_is_not_downloaded():
@@ -215,7 +233,6 @@ def test_a_dataset_cannot_read_another_file(tmp_path):
 
 @pytest.fixture(params=["arrow", "parquet"])
 def table_format(request):
-    pytest.importorskip("pyarrow")
     return request.param
 
 
