@@ -24,7 +24,7 @@ class Stream:
     The values repeat from a small pool, which stays in the cache as an env's fresh output would.
 
     Attributes:
-        size: The steps of a store, which `capacity` rounds up to the same number for each env.
+        size: The steps of a store, which `capacity` rounds up to the same number per env.
         floats: The size of an observation that is not an image.
         steps: The steps of one timed run of a compiled loop.
         wraps: If false, a store is filled only so far that no run will overwrite a step.

@@ -38,7 +38,7 @@ ITEMS = {
     ),
     "time: prioritized 3-step": _row("prioritized 3-step"),
     "values: storage of every width, masked writes": _tests("xla/test_storage.py"),
-    "values: priorities and frames": _tests(f"{_HISTORIES}[prioritised frames]"),
+    "values: priorities and frames": _tests(f"{_HISTORIES}[prioritized frames]"),
     "time: 3-step transitions": _row("3-step transitions"),
     "time: windows": _row("windows inside episodes"),
     "time: frame stacks": _row("frame stacks"),

@@ -44,8 +44,8 @@ LOOPS: dict[str, Callable[[], dict[str, Any]]] = {
     "transitions": rows.ROWS["transitions, 64 envs"].builders,
     "3-step": rows.ROWS["3-step transitions"].builders,
     "windows": rows.ROWS["windows inside episodes"].builders,
-    "prioritised": partial(_priorities, "prioritized"),
-    "prioritised 3-step": partial(_priorities, "prioritized 3-step"),
+    "prioritized": partial(_priorities, "prioritized"),
+    "prioritized 3-step": partial(_priorities, "prioritized 3-step"),
     "recent": rows.ROWS["recent"].builders,
     "queue": rows.ROWS["queue"].builders,
     "return-to-go": lambda: {

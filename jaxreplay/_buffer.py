@@ -106,7 +106,7 @@ class Buffer(Config, Methods):
         ring = self._ring
         if ring.capacity > MAX_PER_ENV or ring.slots + ring.num_envs > MAX_SLOTS:
             raise ValueError(
-                f"capacity and num_envs give {ring.slots:,} steps, {ring.capacity:,} for each env. "
+                f"capacity and num_envs give {ring.slots:,} steps, {ring.capacity:,} per env. "
                 f"32-bit indices address {MAX_SLOTS - ring.num_envs:,}, and {MAX_PER_ENV:,} for "
                 "each env. Lower capacity, or use several buffers."
             )

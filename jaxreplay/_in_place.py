@@ -100,7 +100,7 @@ def assert_in_place(
     """Compiles `fn(*args)` and fails if it would copy a buffer's store. It runs nothing.
 
     A jitted `fn` is checked as it is. Any other is compiled by `jax.jit`, donating the arguments
-    that hold a state. Copies are recognised by their size, so use the capacity that you train
+    that hold a state. Copies are recognized by their size, so use the capacity that you train
     with; `jax.eval_shape(buffer.init, example)` gives a state that takes no memory.
 
     Args:

@@ -309,7 +309,7 @@ class Methods(abc.ABC):
             state: The state to read.
             id: Ids of any shape, which takes the place of `[B]`.
             view: As for `sample`.
-            key: Needed if the view randomises, as hindsight does.
+            key: Needed if the view randomizes, as hindsight does.
 
         Examples:
             >>> buffer = Buffer(2)

@@ -62,7 +62,7 @@ SETTINGS = {
 class Loop:
     def __init__(self, name, capacity=32, wrap=lambda buffer: buffer):
         options, self.recorded = SETTINGS[name]
-        self.prioritised, self.name = "priority" in options or name == "queue", name
+        self.prioritized, self.name = "priority" in options or name == "queue", name
         self.buffer = wrap(Buffer(capacity, NUM_ENVS, **options))
         self.example = jax.eval_shape(
             lambda: jax.tree.map(lambda x: x[0], self.step(jnp.zeros(NUM_ENVS)))
@@ -94,7 +94,7 @@ class Loop:
             goal = self.buffer.future(state, key, batch.anchor, gamma=0.9)
             leaves += jax.tree.leaves(self.buffer.read(state, goal, view=Steps()).data)
         loss = sum(x.astype(jnp.float32).reshape(BATCH_SIZE, -1).mean(1) for x in leaves)
-        if self.prioritised:
+        if self.prioritized:
             state = self.buffer.update_priorities(state, batch.anchor, loss)
         return state, loss.mean()
 

@@ -69,7 +69,7 @@ def _lean(target, fn, *args, loops=None, scratch=2**24):
     "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in ELSEWHERE)) for n in SETTINGS]
 )
 def test_every_view_and_option(target, name):
-    # One byte for each step would break the bound on scratch. A TPU lays small stores out apart.
+    # One byte per step would break the bound on scratch. A TPU lays small stores out apart.
     capacity = {"steps": 3000, "padded": 100_000, "rainbow": 100_000}.get(name, 8_000_000)
     loop = Loop(name, capacity)
     _lean(
@@ -176,7 +176,7 @@ KERNELS = {
     "transitions": 10,
     "3-step": 15,
     "windows": 15,
-    "prioritised 3-step": 29,
+    "prioritized 3-step": 29,
     "tape": 27,
     "Atari frames": 18,
     "4,096 envs, batch of 32,768": 16,

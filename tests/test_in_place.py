@@ -48,8 +48,8 @@ def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, lanes):
 )
 def test_scratch_memory_does_not_follow_the_capacity(name, lanes):
     small, large = _scratch(name, LARGE, lanes), _scratch(name, 4_000_000, lanes)
-    # A sum tree has more levels at 4M steps. One byte for each step would be 4 MB.
-    assert abs(large - small) <= (2**15 if Loop(name).prioritised else 0)
+    # A sum tree has more levels at 4M steps. One byte per step would be 4 MB.
+    assert abs(large - small) <= (2**15 if Loop(name).prioritized else 0)
 
 
 def _step_depends_on_sample(loop, state, key):

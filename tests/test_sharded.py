@@ -41,12 +41,12 @@ def _expected_chances(model, view, devices):
 @pytest.mark.parametrize(
     ("name", "shape", "kind"),
     [
-        ("prioritised frames", (4,), AxisType.Explicit),
+        ("prioritized frames", (4,), AxisType.Explicit),
         ("queue, then priorities", (2, 2), AxisType.Auto),
         pytest.param("hooks", (2, 2), AxisType.Auto, marks=pytest.mark.thorough),
         ("recent, one reward for two agents", (2,), AxisType.Explicit),
         pytest.param(
-            "prioritised frames, derived next_obs",
+            "prioritized frames, derived next_obs",
             (2, 2),
             AxisType.Explicit,
             marks=pytest.mark.thorough,
@@ -120,14 +120,14 @@ def test_a_weighted_mean_is_the_unsharded_one(kind):
     with jax.set_mesh(mesh):
         state = jax.jit(buffer.extend)(buffer.init(Step(0.0, 0.0)), Step(obs, obs), mask)
         batch = jax.jit(buffer.sample, static_argnums=2)(state, KEY, 8)
-        normalised = buffer.normalize_obs(state, batch.data.action)
+        normalized = buffer.normalize_obs(state, batch.data.action)
     assert batch.data.obs.sharding.is_equivalent_to(NamedSharding(mesh, P("data")), 1)
     assert all(x.sharding.shard_shape(x.shape)[0] == len(x) // 4 for x in jax.tree.leaves(state))
     batch = jax.device_get(batch)
     assert batch.mask.tolist() == [True] * 6 + [False] * 2
     np.testing.assert_allclose((batch.weight * batch.data.action).mean(), obs[mask].mean(), 1e-6)
     expected = (batch.data.action - obs[mask].mean()) / obs[mask].std(ddof=1)
-    np.testing.assert_allclose(np.asarray(normalised), expected, rtol=1e-5)
+    np.testing.assert_allclose(np.asarray(normalized), expected, rtol=1e-5)
     np.testing.assert_allclose(batch.data.obs, expected * batch.mask, rtol=1e-5)
 
 

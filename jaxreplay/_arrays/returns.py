@@ -25,7 +25,7 @@ def against(factor: Array, reward: Array, leading: int) -> Array:
 
 
 def spread(reward: Array, factor: Array, leading: int) -> Array:
-    """A team's `reward`, once for each agent that `factor` has behind the `leading` axes."""
+    """A team's `reward`, once per agent that `factor` has behind the `leading` axes."""
     shape = np.broadcast_shapes(reward.shape[leading:], factor.shape[leading:])
     return jnp.broadcast_to(against(reward, factor, leading), reward.shape[:leading] + shape)
 

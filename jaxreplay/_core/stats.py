@@ -55,7 +55,7 @@ class Stats:
 
     Attributes:
         size: Steps held.
-        capacity: Steps that can be held, after rounding up to a whole number for each env.
+        capacity: Steps that can be held, after rounding up to a whole number per env.
         added: Steps ever added.
         episodes: Whole episodes held.
         terminated_fraction: The share of the steps held that terminated; 0 if there are none.

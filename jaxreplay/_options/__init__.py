@@ -1,1 +1,1 @@
-"""Options that every view gets: frames, normalisation and episode-end work."""
+"""Options that every view gets: frames, normalization and episode-end work."""

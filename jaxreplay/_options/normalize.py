@@ -27,7 +27,7 @@ class Statistics(NamedTuple):
 
 
 class Normalize(Option):
-    """Normalises sampled observations by the mean and deviation of every `obs` ever added.
+    """Normalizes sampled observations by the mean and deviation of every `obs` ever added.
 
     Only float leaves change. Storage and `Buffer.contents` stay raw. A leaf that holds NaN, an
     infinity or a number whose square overflows is stored, but left out of the statistics and

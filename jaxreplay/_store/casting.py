@@ -171,14 +171,14 @@ def cast(name: str, value: Any, leading: tuple[int, ...], leaf: Leaf) -> Any:
 
 
 def flag_array(name: str, value: Any, leading: tuple[int, ...]) -> Any:
-    """Refuses a flag for each agent, in a dict or along an axis behind the `leading` ones."""
+    """Refuses a flag per agent, in a dict or along an axis behind the `leading` ones."""
     if not isinstance(value, Mapping):
         array = value if isinstance(value, jax.ShapeDtypeStruct) else _as_array(name, value)[0]
         if array.shape[: len(leading)] != leading or array.ndim == len(leading):
             return array
     got = "is a dict" if isinstance(value, Mapping) else f"has shape {array.shape}"
     raise ValueError(
-        f"{name} {got}, expected {leading}: a flag is one value for each env, and an example has "
+        f"{name} {got}, expected {leading}: a flag is one value per env, and an example has "
         "no env axis. With several agents, give the team's flag, and put each agent's own end in "
         "continuation, as 1 - done."
     )

@@ -1,4 +1,4 @@
-"""Flags with a column for each agent, as the flags of the team."""
+"""Flags with a column per agent, as the flags of the team."""
 
 import dataclasses
 

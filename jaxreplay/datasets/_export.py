@@ -40,7 +40,7 @@ def to_minari(
     """Writes every step held as a new local Minari dataset, and returns the `MinariDataset`.
 
     Open episodes are written as truncated. `extras` and `continuation` become Minari's `infos`.
-    Observations are written as stored: not stacked, not normalised, and not as JPEG.
+    Observations are written as stored: not stacked, not normalized, and not as JPEG.
     The dataset appears whole or not at all, so a call that failed can be made again.
 
     Args:
@@ -134,7 +134,7 @@ def _as_table(episode: dict[str, Any]) -> list[str]:
     length = len(episode["rewards"])
     if episode["rewards"].ndim > 1:
         raise ValueError(
-            "Minari's arrow and parquet formats hold one reward for each step, but the buffer's "
+            "Minari's arrow and parquet formats hold one reward per step, but the buffer's "
             f"have the shape {episode['rewards'].shape[1:]}. Pass data_format='hdf5'."
         )
     if length >= _ARROW_ROWS:

@@ -71,20 +71,20 @@ def _read_file(path: Path, named: list[str], files: contextlib.ExitStack) -> Rec
         return _read_member(path)
     file = files.enter_context(_hdf5.opened(path))
     opener = functools.partial(contextlib.nullcontext, file)
-    if _tianshou.recognises(file):
+    if _tianshou.recognizes(file):
         return _tianshou.read(file, opener)
     return _groups.read(file, opener, named)
 
 
 def _read_folder(folder: Path) -> Recording:
-    if _vault.recognises(folder):
+    if _vault.recognizes(folder):
         return _vault.read(folder, _json(folder / "metadata.json"))
     for data in (folder, folder / "data"):
         file = data / "metadata.json"
         if file.is_file() and "minari_version" in _json(file):
             return _minari.read_folder(data, _json(file))
     # flashbax keeps the runs of a Vault side by side, under its name.
-    vaults = sorted(filter(_vault.recognises, folder.iterdir()))
+    vaults = sorted(filter(_vault.recognizes, folder.iterdir()))
     if len(vaults) == 1:
         return _read_folder(vaults[0])
     if vaults:
@@ -125,7 +125,7 @@ def _read_member(path: Path) -> Recording:
     if (kind := _kind(path)) != "hdf5":
         return _npz.read(path) if kind == "npz" else Recording([_parquet.arrays(path)])
     with _hdf5.opened(path) as file:
-        if _tianshou.recognises(file):
+        if _tianshou.recognizes(file):
             raise ValueError(f"{path} is a whole Tianshou buffer. Give its path, not its folder's.")
         recording = _groups.read(file, functools.partial(_hdf5.opened, path, checked=True))
         return dataclasses.replace(recording, parts=list(recording.parts))

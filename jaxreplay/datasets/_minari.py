@@ -118,7 +118,7 @@ def _episodes(dataset: Any) -> Iterator[Arrays]:
 
 
 def _rows(episode: Any, padded: set[str], spool: Spool) -> Arrays:
-    """One row for each step. What also has a row for the reset is split in two, to keep both."""
+    """One row per step. What also has a row for the reset is split in two, to keep both."""
     length = len(episode.rewards)
     names = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
     tree = {name: getattr(episode, name) for name in names}

@@ -1,4 +1,4 @@
-"""Parquet tables with a row for each step, such as LeRobot's."""
+"""Parquet tables with a row per step, such as LeRobot's."""
 
 import contextlib
 import functools

@@ -108,7 +108,7 @@ def _check_fields(parts: list[Arrays], fields: set[str], measure: str) -> None:
 def _uneven(rows: dict[str, int], i: int, parts: list[Arrays]) -> ValueError:
     where = f" in episode {i}" if len(parts) > 1 else ""
     return ValueError(
-        f"Every field needs one row for each step, but the rows are {rows}{where}. Choose other "
+        f"Every field needs one row per step, but the rows are {rows}{where}. Choose other "
         "arrays with fields=, or leave one out with skip=."
     )
 

@@ -8,7 +8,7 @@ from jaxreplay.datasets._recording import PICKLED, Recording, Unreadable
 from jaxreplay.datasets._sources import Source, rows
 
 
-def recognises(file: Any) -> bool:
+def recognizes(file: Any) -> bool:
     return "_meta" in file and "maxsize" in file.attrs
 
 

@@ -11,7 +11,7 @@ from jaxreplay.datasets._recording import Recording, name_of, require
 from jaxreplay.datasets._sources import Lazy, lane
 
 
-def recognises(folder: Path) -> bool:
+def recognizes(folder: Path) -> bool:
     return (folder / "metadata.json").is_file() and (folder / "manifest.ocdbt").is_file()
 
 

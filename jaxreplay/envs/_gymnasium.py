@@ -146,7 +146,7 @@ class GymnasiumAdapter:
         like, given = self.example.obs, jax.device_get(info[key])
         if self.num_envs is None:
             return _final(like, given, key) if chosen else obs
-        # Gymnasium lists one observation for each env. Others batch them as they do `obs`.
+        # Gymnasium lists one observation per env. Others batch them as they do `obs`.
         layout: Any = jax.tree.structure(like)
         batched = isinstance(given, Mapping) or (
             isinstance(given, tuple) and layout == jax.tree.structure(given)

@@ -262,7 +262,7 @@ def test_infos_with_a_row_for_the_reset_are_not_padded(table_format):
 
 def test_what_a_table_format_cannot_hold_is_refused(table_format):
     steps = play(Scripted(), 3).replace(reward=np.ones((3, 2)))
-    with pytest.raises(ValueError, match="one reward for each step.*'hdf5'"):
+    with pytest.raises(ValueError, match="one reward per step.*'hdf5'"):
         datasets.to_minari("bad-v0", *filled(steps), data_format=table_format)
     buffer, column = Buffer(40_000), np.zeros(40_000)
     state = buffer.extend(buffer.init(Step(0.0, 0.0, 0.0)), Step(column, column, column))

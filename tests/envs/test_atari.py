@@ -1,4 +1,4 @@
-"""ale-py's vector env and EnvPool, and the `Frames` that the manual gives for each env."""
+"""ale-py's vector env and EnvPool, and the `Frames` that the manual gives per env."""
 
 import warnings
 

@@ -177,13 +177,13 @@ CONFIGS = {
         _step(_VECTOR, extras=_EXTRAS),
         (9,),
     ),
-    "prioritised frames": Config(
+    "prioritized frames": Config(
         Buffer(28, 4, view=Transitions(3, 0.5), frames=Frames(3), priority=_PRIORITY),
         _step(_VECTOR),
         (10,),
         undeclared=(Steps(),),
     ),
-    "prioritised frames, derived next_obs": Config(
+    "prioritized frames, derived next_obs": Config(
         Buffer(
             14,
             2,
@@ -249,7 +249,7 @@ CONFIGS = {
         _step(_GOALS, continuation=_floats()),
         (9,),
     ),
-    "prioritised hindsight, frames": Config(
+    "prioritized hindsight, frames": Config(
         Buffer(
             16,
             2,

@@ -123,7 +123,7 @@ def _random(example, rng, rows):
 
 
 def _advance(model, operation, rng):
-    """Adds a random step for each env to the model, and returns the steps and their mask."""
+    """Adds a random step per env to the model, and returns the steps and their mask."""
     count = len(model.streams)
     steps, mask = _random(model.config.example, rng, count), rng.random(count) < operation.active
     if not model.plain:

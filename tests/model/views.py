@@ -126,7 +126,7 @@ class Rows:
         return bare(record, data)
 
     def _observed(self, record, hindsight=None, goal=None):
-        """The `obs` and recorded `next_obs` of a step: relabelled and stacked, not normalised."""
+        """The `obs` and recorded `next_obs` of a step: relabelled and stacked, not normalized."""
         frames = [r.data.obs for r in record.episode.steps[: record.timestep + 1]]
         frames.append(record.data.next_obs)
         if goal is not None:
@@ -204,7 +204,7 @@ class Rows:
 
 
 def bare(record, data):
-    """The fields that a sample has for each step."""
+    """The fields that a sample has per step."""
     timestep = np.int32(record.timestep)
     return Sample(data, np.True_, record.id, timestep, None, None, None, record.return_to_go)
 
