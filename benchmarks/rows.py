@@ -237,4 +237,4 @@ def chosen(names: Collection[str], parts: Sequence[str]) -> list[str]:
 
 
 def _spelled(name: str) -> str:
-    return name.replace("prioritized", "prioritized")
+    return name.replace("prioritised", "prioritized")  # As released.

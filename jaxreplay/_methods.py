@@ -334,10 +334,8 @@ class Methods(abc.ABC):
             [10, 11, 12]
         """
         key, batch_size = inputs.key_and_size(key, batch_size)
-        rule, size = (
-            self._choose(state, view, by="epoch")[0].rule(),
-            self._per_device("batch_size", batch_size),
-        )
+        rule = self._choose(state, view, by="epoch")[0].rule()
+        size = self._per_device("batch_size", batch_size)
         return self._run(reading.epoch, state, key, rule=rule, size=size)
 
     def shift(self, state: State, id: StepId, offset: Any, *, clip: bool = True) -> StepId:

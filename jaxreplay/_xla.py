@@ -159,6 +159,18 @@ def as_needed(in_rounds: Callable[[T], T], at_once: Callable[[T], T], start: T) 
     return lax.platform_dependent(vary_like(start), cpu=in_rounds, default=at_once)
 
 
+def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -> T:
+    """`general()`, for which `quick()` can stand where it `applies`.
+
+    A CPU spares many small kernels so. A GPU would wait for the host to choose.
+    """
+
+    def chosen() -> T:
+        return lax.cond(applies, lambda: vary_like(quick(), applies), general)
+
+    return lax.platform_dependent(cpu=chosen, default=general)
+
+
 def either(which: Array, if_true: Callable[[T], T], if_false: Callable[[T], T], carry: T) -> T:
     """`lax.cond` as two loops of one turn or none. XLA copies an array that both arms write."""
     turns = which.astype(jnp.int32)

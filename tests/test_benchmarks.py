@@ -54,8 +54,8 @@ def test_the_device_check_names_rows_that_exist():
 
 
 def test_choosing_rows(tmp_path, capsys):
-    assert rows.chosen(rows.ROWS, ["prioritized"]) == ["prioritized"]
-    assert rows.chosen(rows.ROWS, ["prioritized"]) == ["prioritized"]
+    assert rows.chosen(rows.ROWS, ["prioritised"]) == ["prioritized"]
+    assert rows.chosen(rows.ROWS, ["prioritised"]) == ["prioritized"]
     assert len(rows.chosen(rows.ROWS, ["windows"])) == 2
     with pytest.raises(SystemExit):
         _main(tmp_path, "tape", "no such row")

@@ -81,6 +81,11 @@ def _independent(loop, state, key):
     return loop.act(state, key), batch.data.reward
 
 
+def _take_then_add(loop, state, key):
+    state, batch = loop.buffer.take(state, key, 8)
+    return loop.act(state, key), batch
+
+
 def _program(name, body):
     loop = Loop(name, LARGE)
     return functools.partial(loop.run, body=functools.partial(body, loop)), jax.eval_shape(
@@ -98,6 +103,12 @@ def _program(name, body):
 @pytest.mark.slow
 def test_usual_loops_need_no_flag(name, body):
     run, state = _program(name, body)
+    assert_in_place(jax.jit(run, **DONATING), state, KEY)
+
+
+@pytest.mark.slow
+def test_an_add_may_follow_a_take():
+    run, state = _program("queue", _take_then_add)
     assert_in_place(jax.jit(run, **DONATING), state, KEY)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._xla import as_bits, from_bits, is_key, once, prefixes
+from jaxreplay._xla import as_bits, from_bits, is_key, once, prefixes, shortcut
 
 
 def signed(difference: Array) -> Array:
@@ -17,6 +17,12 @@ def signed(difference: Array) -> Array:
 
 def unsigned(x: Array) -> Array:
     return x.astype(jnp.uint32)
+
+
+def divide(x: Array, by: Any) -> tuple[Array, Array]:
+    """`divmod` for int32s from 0 up, which need none of its corrections."""
+    by = jnp.asarray(by, jnp.int32)
+    return lax.div(x, by), lax.rem(x, by)
 
 
 def iota(shape: tuple[int, ...], axis: int = 0) -> Array:
@@ -86,6 +92,14 @@ def locate(starts: Array, index: Array) -> tuple[Array, Array]:
     return group, index - take(starts, group)
 
 
-def split_evenly(sizes: Array, index: Array) -> tuple[Array, Array]:
+def split(sizes: Array, index: Array) -> tuple[Array, Array]:
     """Like `locate`, for groups of these `sizes`."""
-    return locate(running_sum(sizes) - sizes, index)
+
+    def search() -> tuple[Array, Array]:
+        return locate(running_sum(sizes) - sizes, index)
+
+    if len(sizes) <= 4:
+        return search()
+    return shortcut(
+        (sizes == sizes[0]).all(), lambda: divide(index, jnp.maximum(sizes[0], 1)), search
+    )

@@ -1,5 +1,6 @@
 """The programs that answer questions about a state, and draw from it."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._arrays import random
-from jaxreplay._arrays.indexing import iota, split_evenly, zero_unless
+from jaxreplay._arrays.indexing import iota, split, zero_unless
 from jaxreplay._core.program import Parts, Place, program
 from jaxreplay._core.state import State
 from jaxreplay._parts.reader import Reader
@@ -20,6 +21,7 @@ from jaxreplay._step import PyTree, StepId, valid_where
 from jaxreplay._store.anchors import Anchors
 from jaxreplay._store.rule import Rule
 from jaxreplay._store.schema import only_fields
+from jaxreplay._xla import after
 
 
 def importance(mass: Array, smallest: Array, beta: Any) -> Array:
@@ -51,10 +53,9 @@ class _Call:
         self.options = [(option, _pooled(place, state, option)) for option in parts.options]
         self.anchors = Anchors(self.store, state.layout.settle(view.rule()))
         self.total = sampler._total(self.own, self.anchors)
-        # This device's share of the mass, over its share of the rows.
-        self.share = (
-            self.total / place.sum(self.total) * place.devices if place.devices > 1 else 1.0
-        )
+        self.share: Any = 1.0  # This device's share of the mass, over its share of the rows.
+        if place.devices > 1:
+            self.share = self.total / place.sum(self.total) * place.devices
 
     def _next_key(self) -> Array:
         if self.key is None:
@@ -72,9 +73,8 @@ class _Call:
         rows = masked(self.view, rows, reader._reads.before(valid))
         probability = zero_unless(mass > 0, mass / self.total / self.place.devices)
         weight = jnp.where(valid, self.share, jnp.float32(0))
-        sample = Sample(
-            *rows[:4], valid_where(valid, anchor), probability, weight, rows.return_to_go
-        )
+        anchor = valid_where(valid, anchor)
+        sample = Sample(*rows[:4], anchor, probability, weight, rows.return_to_go)
         return map_ids(self.place.outward, sample)
 
     def weighted(self, sample: Sample[Any], mass: Array, beta: Any) -> Sample[Any]:
@@ -110,17 +110,15 @@ def take(
     own, env, age = queue.take(state.own(queue), call.anchors, size)
     taken, mass = call.anchors._has(env, age), jnp.zeros(size, jnp.float32)
     if len(parts.samplers) > 1:
-        env, age, mass = (
-            jnp.where(taken, *pair) for pair in zip((env, age, mass), call.draw(size), strict=True)
-        )
-    batch = call.weighted(
-        call.rows(call.anchors.id(env, age), taken | (mass > 0), mass), mass, beta
-    )
-    batch = batch._replace(
-        probability=jnp.where(taken, 1, batch.probability), weight=jnp.where(taken, 1, batch.weight)
-    )
-    changed = {type(queue).__name__: queue._checked("take", state.own(queue), own)}
-    return changed, batch
+        env, age, mass = map(functools.partial(jnp.where, taken), (env, age, mass), call.draw(size))
+    batch = call.rows(call.anchors.id(env, age), taken | (mass > 0), mass)
+    batch = call.weighted(batch, mass, beta)
+    probability, weight = (jnp.where(taken, 1, x) for x in (batch.probability, batch.weight))
+    changed = {
+        type(queue).__name__: queue._checked("take", state.own(queue), own),
+        "counters": after(state.counters, batch.data, batch.mask),  # An add may follow at once.
+    }
+    return changed, batch._replace(probability=probability, weight=weight)
 
 
 @program()
@@ -164,29 +162,21 @@ def contents(
     anchors, own = Anchors(store, bulk=True), state.own(sampler)
     mass = sampler._mass(own, anchors, id.env, anchors.age(id))
     probability = zero_unless(mass > 0, mass / sampler._total(own, anchors) / place.devices)
-    data = (
-        rows.data if fields is None else only_fields(rows.data, fields)
-    )  # XLA drops the other reads.
-    id = place.outward(rows.id)
-    steps = Sample(
-        data, held, id, rows.timestep, id, probability, held.astype(jnp.float32), rows.return_to_go
-    )
+    if fields is not None:  # XLA drops the reads of the others.
+        rows = rows.replace(data=only_fields(rows.data, fields))
+    rows, weight = map_ids(place.outward, rows), held.astype(jnp.float32)
+    steps = Sample(*rows[:4], rows.id, probability, weight, rows.return_to_go)
     return steps if state.layout.env_axis else jax.tree.map(lambda x: x[:, 0], steps)
 
 
 @program(None, out=1)
 def epoch(place: Place, parts: Parts, state: State, key: Array, *, rule: Rule, size: int) -> StepId:
-    anchors, batches = (
-        Anchors(state.store, state.layout.settle(rule)),
-        math.ceil(state.layout.ring.slots / size),
-    )
-    index = iota((batches * size,))
-    real, (high, low) = (
-        index < anchors.count.sum(dtype=jnp.int32),
-        random.bits(place.key(key), index.shape),
-    )
+    anchors = Anchors(state.store, state.layout.settle(rule))
+    batches = math.ceil(state.layout.ring.slots / size)
+    index, (high, low) = iota((batches * size,)), random.bits(place.key(key), (batches * size,))
+    real = index < anchors.count.sum(dtype=jnp.int32)
     *_, index = lax.sort((jnp.where(real, high >> 1, ~jnp.uint32(0)), low, index), num_keys=2)
-    id = place.outward(valid_where(real, anchors.id(*split_evenly(anchors.count, index))))
+    id = place.outward(valid_where(real, anchors.id(*split(anchors.count, index))))
     return jax.tree.map(lambda x: x.reshape(batches, size), id)
 
 

@@ -88,10 +88,8 @@ def append(parts: Parts, state: State, block: Facts, added: Array) -> State:
     store = state.store
     timestep = jnp.where(added > 0, block["timestep"][0] - 1, store.progress.timestep)
     store = store.replace(progress=store.progress._replace(timestep=timestep))
-    returns, given = (
-        block.get("return_to_go"),
-        Step(**{name: block.get(name) for name in Step._fields}),
-    )
+    given = Step(**{name: block.get(name) for name in Step._fields})
+    returns = block.get("return_to_go")
     pending = store.open_steps + added if returns is None else jnp.zeros_like(added)
     write = Write(given, iota(block["timestep"].shape) < added[None], pending)
     state, store = catch_up(parts, state, store.append(given, added, returns), write)

@@ -84,10 +84,8 @@ class EpisodeHook(Option):
         first = store.ago(steps).step
 
         def visit(sheets: Sheets, env: Array, _: Array, live: Array) -> Sheets:
-            now, id = (
-                store.with_steps(sheets),
-                run_from(StepId(env, take(first, env)), self.max_length),
-            )
+            now = store.with_steps(sheets)
+            id = run_from(StepId(env, take(first, env)), self.max_length)
             mask = iota(id.env.shape, 1) < take(steps, env)[:, None]
             episodes = zero_unless(mask, Reader(now).at(id, raw=True).data)
             values = jax.vmap(lambda *x: self._changes(store.layout.schema, *x))(episodes, mask)

@@ -127,7 +127,7 @@ class Reader:
         offset = start + iota(rows.timestep.shape, -1)
         same = rows.timestep >= offset
         if start < 0:
-            same &= -offset <= self.steps_before(id)[..., None] + (offset >= 0)
+            same &= -offset <= jnp.maximum(self.steps_before(id), 0)[..., None]
         return rows.replace(mask=rows.mask & same)
 
     def holds(self, id: StepId) -> Array:

@@ -97,8 +97,6 @@ def masked(view: View | None, rows: Rows, valid: Array, name: str = "rows") -> R
             return masked(view, x, mask, f"{name}.data{keystr(path)}")
         return blank_unless(kept, jnp.asarray(x))
 
-    data, returns = (
-        jax.tree.map_with_path(blank, rows.data, is_leaf=is_rows),
-        blank_unless(kept, rows.return_to_go),
-    )
+    data = jax.tree.map_with_path(blank, rows.data, is_leaf=is_rows)
+    returns = blank_unless(kept, rows.return_to_go)
     return Rows(data, mask, valid_where(mask, rows.id), zero_unless(mask, rows.timestep), returns)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import count, iota, running_sum, split_evenly, take
+from jaxreplay._arrays.indexing import count, divide, iota, locate, running_sum, take
 from jaxreplay._parts.sampler import Sampler
 from jaxreplay._store.anchors import Anchors, Change
 from jaxreplay._store.store import Store
+from jaxreplay._xla import shortcut
 
 
 class Line(NamedTuple):
@@ -84,21 +85,23 @@ class Queue(Sampler):
         num_envs, envs = len(state.behind), iota(state.behind.shape)
         first = jnp.where(state.next_up, envs, 0).max()
         waiting = take(jnp.minimum(self.waiting(state), size), _wrapped(envs + first, num_envs))
-        shares = _fair_shares(waiting, size)
-
-        row, served = iota((size,)), shares.sum(dtype=jnp.int32)
-        place, turn = split_evenly(shares, row)
-        turn, place = _sorted(jnp.where(row < served, turn, size), place, size + 1, num_envs)
+        least, row = waiting.min(), iota((size,))
+        shares, turn, place = shortcut(
+            (least >= -(-size // num_envs)) | (waiting == least).all(),
+            lambda: (
+                jnp.minimum(least, size // num_envs + (envs < size % num_envs).astype(jnp.int32)),
+                *divide(row, num_envs),
+            ),
+            lambda: _in_turns(waiting, size),
+        )
+        served = shares.sum(dtype=jnp.int32)
         env = _wrapped(place + first, num_envs)
         age = jnp.where(row < served, take(state.behind, env) - 1 - turn * self.stride, -1)
 
         taken = take(shares, _wrapped(envs - first + num_envs, num_envs))
         next_up = jnp.where(served > 0, _wrapped(take(env, served - 1) + 1, num_envs), first)
-        return (
-            state._replace(behind=state.behind - taken * self.stride, next_up=envs == next_up),
-            env,
-            age,
-        )
+        behind = state.behind - taken * self.stride
+        return state._replace(behind=behind, next_up=envs == next_up), env, age
 
     def _clear(self, own: Line, store: Store, keep_stats: bool) -> Line:
         return self._start(store)._replace(dropped=own.dropped, next_up=own.next_up)
@@ -111,17 +114,22 @@ def _wrapped(index: Array, size: int) -> Array:
     return jnp.where(index < size, index, index - size)
 
 
-def _fair_shares(waiting: Array, size: int) -> Array:
-    """How many of `size` rows each env gets, if they take one each in turn while they have any."""
+def _in_turns(waiting: Array, size: int) -> tuple[Array, Array, Array]:
+    """Envs take one of `size` rows each, in turn, while they have any.
+
+    Returns how many each gets, and for each row its round and its env.
+    """
     rounds = jnp.int32(0)
     for shift in reversed(range(0, size.bit_length(), 5)):  # The full rounds, 5 bits at a time.
         trial = rounds + ((iota((31,)) + 1) << shift)
         rows = jnp.minimum(waiting[None], trial[:, None]).astype(jnp.float32).sum(1)
         rounds += count(rows <= size) << shift
     shares, more = jnp.minimum(waiting, rounds), waiting > rounds
-    return shares + (more & (running_sum(more) <= size - shares.sum(dtype=jnp.int32))).astype(
-        jnp.int32
-    )
+    shares += (more & (running_sum(more) <= size - shares.sum(dtype=jnp.int32))).astype(jnp.int32)
+    row = iota((size,))
+    env, turn = locate(running_sum(shares) - shares, row)
+    turn = jnp.where(row < shares.sum(dtype=jnp.int32), turn, size)
+    return shares, *_sorted(turn, env, size + 1, len(waiting))
 
 
 def _sorted(major: Array, minor: Array, majors: int, minors: int) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxreplay import _arguments
 from jaxreplay._arrays import random
-from jaxreplay._arrays.indexing import split_evenly, take
+from jaxreplay._arrays.indexing import split, take
 from jaxreplay._parts.sampler import Sampler
 from jaxreplay._step import PyTree
 from jaxreplay._store.anchors import Anchors
@@ -82,7 +82,7 @@ class Recent(Sampler):
         if self.half_life is not None:  # As integers, which add up exactly on every backend.
             mass = self._per_env(anchors)
             shares = jnp.ceil(mass / jnp.maximum(mass.sum(), 1) * 2**30).astype(jnp.int32)
-        env, age = split_evenly(shares, random.below(key, shares.sum(dtype=jnp.int32), (size,)))
+        env, age = split(shares, random.below(key, shares.sum(dtype=jnp.int32), (size,)))
         if self.half_life is not None:
             age = random.geometric(key, self._rate, take(count, env), stream=1)
         return env, age

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._arrays import random
-from jaxreplay._arrays.indexing import count, iota, signed, split_evenly, take, unsigned
+from jaxreplay._arrays.indexing import count, iota, signed, split, take, unsigned
 from jaxreplay._step import StepId, moved
 from jaxreplay._store.ring import Cursor
 from jaxreplay._store.rule import Rule, has_holes, marks
@@ -60,7 +60,7 @@ class Anchors:
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """The `env` and `age` of independent uniform draws, however unequally envs are filled."""
-        return split_evenly(self.count, random.below(key, self.count.sum(dtype=jnp.int32), shape))
+        return split(self.count, random.below(key, self.count.sum(dtype=jnp.int32), shape))
 
     def _has(self, env: Array, age: Array) -> Array:
         known = unsigned(env) < self._layout.ring.num_envs

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._arrays.indexing import iota, signed, take, unsigned
+from jaxreplay._arrays.indexing import divide, iota, signed, take, unsigned
 from jaxreplay._xla import once
 
 
@@ -62,10 +62,7 @@ class Ring:
     def entry(self, cursor: Cursor, slot: Array) -> tuple[Array, Array]:
         """The env and number of the newest entry in each slot."""
         assert not self.env_major
-        position, env = (
-            lax.div(slot, jnp.int32(self.num_envs)),
-            lax.rem(slot, jnp.int32(self.num_envs)),
-        )
+        position, env = divide(slot, self.num_envs)
         age = take(cursor.position, env) - position
         return env, take(cursor.count, env) - unsigned(jnp.where(age > 0, age, age + self.capacity))
 

@@ -200,7 +200,7 @@ def _check_view(view: View, buffer: Buffer, state: State, earlier: State) -> Non
     )
     _require(
         view,
-        _same(*((x.data, x.mask) for x in (before, plain)), complete),
+        _same((before.data, before.mask), (plain.data, plain.mask), complete),
         f"has rows that still change after its lookahead of {rule.lookahead}. Raise it",
     )
 

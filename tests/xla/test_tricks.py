@@ -11,7 +11,7 @@ import pytest
 from jax.extend.random import threefry2x32_p
 
 from jaxreplay import Buffer, Priority, ShardedBuffer, Step, Tape, _xla, assert_in_place
-from jaxreplay._compiled.program import Program
+from jaxreplay._compiled.program import FREE, Program
 from tests.loops import AS_SHIPPED, Loop
 
 KEY = jax.random.key(0)
@@ -51,6 +51,18 @@ def _loops():
 def _kernels():
     program = Program(_sample().as_text())
     return len(program.kernels(program.entry))
+
+
+def _kernels_with_equal_envs():
+    program = Program(_sample().as_text())
+    quickest = [
+        min(len(program.kernels(arm)) for arm in i.called)
+        for i in program.computations[program.entry].values()
+        if i.operation == "conditional"
+    ]
+    return len(
+        [i for i in program.computations[program.entry].values() if i.operation not in FREE]
+    ) + sum(quickest)
 
 
 def _reads_of_the_store():
@@ -113,6 +125,7 @@ TRICKS = {
     "once": (lambda x: x, _ciphers),
     "threefry": (lambda key, x, y: threefry2x32_p.bind(key[0], key[1], x, y), _loops),
     "prefixes": (lambda join, terms, in_parallel: in_parallel(terms), _kernels),
+    "shortcut": (lambda applies, quick, general: general(), _kernels_with_equal_envs),
     "_prefetched": (lambda array, slot, *_: slot, _reads_of_the_store),
     "as_needed": (lambda in_rounds, at_once, start: at_once(start), _bytes_for_a_tape),
     "as_bits": (lambda tree: tree, _changed_bits),
