@@ -18,7 +18,7 @@ for package in ("flax", "optax", "gymnax", "gymnasium", "safetensors", "tqdm"):
 plt = pytest.importorskip("matplotlib.pyplot")
 
 EXAMPLES = Path(jaxreplay.__file__).parent / "examples"
-NAMES = ["dqn", "rainbow", "hindsight", "gymnasium_dqn", "sac"]
+NAMES = ["dqn", "rainbow", "hindsight", "contrastive", "gymnasium_dqn", "sac"]
 
 
 @pytest.fixture
@@ -91,6 +91,14 @@ def test_only_hindsight_learns_to_flip_bits(run, loops):
     success = dict(re.findall(r"success rate (\w+) hindsight: (\S+)", output))
     assert float(success["without"]) < 0.2 and float(success["with"]) > 0.5
     assert len(loops) == 2
+
+
+@pytest.mark.slow
+def test_contrastive_beats_the_random_policy(run, loops, optimised):
+    output = run("contrastive", "--steps", 64_000)
+    success = dict(re.findall(r"success rate of the (\w+) policy: (\S+)", output))
+    assert 0.1 < float(success["random"]) < 0.3 and float(success["contrastive"]) > 0.5
+    assert len(loops) == 1
 
 
 @pytest.mark.slow
