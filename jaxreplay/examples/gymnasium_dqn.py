@@ -19,7 +19,7 @@ from flax import serialization
 from flax.training.train_state import TrainState
 from tqdm import tqdm
 
-from jaxreplay import Buffer, StatefulBuffer, Transition, Transitions
+from jaxreplay import Buffer, State, StatefulBuffer, Transition, Transitions
 from jaxreplay.envs import GymnasiumAdapter
 
 NUM_ENVS = 16
@@ -49,7 +49,6 @@ def greedy(agent: Agent, obs: jax.Array) -> jax.Array:
     return agent.apply_fn(agent.params, obs).argmax(-1)
 
 
-@jax.jit
 def learn(agent: Agent, batch: Transition) -> Agent:
     rows = jnp.arange(BATCH_SIZE)
     value = agent.apply_fn(agent.target_params, batch.next_obs)[rows, greedy(agent, batch.next_obs)]
@@ -98,6 +97,10 @@ def train(name: str, steps: int, seed: int, folder: Path) -> dict[str, float]:
     buffer = Buffer(200_000, NUM_ENVS, view=Transitions(n_step=5, gamma=0.99))
     replay = StatefulBuffer(buffer, env.example, seed=seed)
 
+    @replay.jit  # One compiled call stores the new steps, samples and learns.
+    def sample_and_learn(state: State, key: jax.Array, agent: Agent) -> tuple[State, Agent]:
+        return state, learn(agent, buffer.sample(state, key, BATCH_SIZE).data)
+
     updates = ROUNDS * max(steps // (ROUNDS * NUM_ENVS), 1)
     network = QNetwork(int(env.env.single_action_space.n))
     params = jax.jit(network.init)(jax.random.key(seed), env.example.obs[None])
@@ -118,7 +121,7 @@ def train(name: str, steps: int, seed: int, folder: Path) -> dict[str, float]:
                 random = rng.integers(network.num_actions, size=NUM_ENVS)
                 step, mask = env.step(np.where(explore, random, greedy(agent, env.obs)))
                 replay.add(step, mask)
-                agent = learn(agent, replay.sample(BATCH_SIZE).data)
+                agent = sample_and_learn(agent)
                 bar.update(NUM_ENVS)
                 if update % (updates // ROUNDS) == 0:
                     score = evaluate(evaluation_env, agent, int(rng.integers(2**31)))
