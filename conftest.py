@@ -54,7 +54,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _names_for_examples(doctest_namespace):
-    doctest_namespace.update({name: getattr(jaxreplay, name) for name in jaxreplay.__all__})
+    classes = [name for name in jaxreplay.__all__ if name[0].isupper()]
+    doctest_namespace.update({name: getattr(jaxreplay, name) for name in classes})
     doctest_namespace.update(jax=jax, jnp=jax.numpy)
 
 

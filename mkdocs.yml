@@ -12,6 +12,8 @@ nav:
   - Inputs and limits: inputs.md
   - Your own views and samplers: custom.md
   - Recipes: recipes.md
+  - Recipes for sequences: recipes-sequences.md
+  - Recipes for goals and players: recipes-goals.md
   - Examples: examples.md
   - Saving: saving.md
   - Datasets: datasets.md

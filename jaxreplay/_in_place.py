@@ -15,7 +15,8 @@ from jaxreplay._core.state import State
 _DONATE = "Donate the argument that holds the state: jax.jit(fn, donate_argnums=...)."
 _MASK = (
     "A cond that returns the state, under vmap, or a where over the state rebuilds it. Call add "
-    "unconditionally and give it the condition as mask=."
+    "unconditionally and give it the condition as mask=. For write and update_priorities, set the "
+    "ids' env to -1."
 )
 _ORDER = (
     "Something reads the store and is not known to finish before it is written. Add before you "

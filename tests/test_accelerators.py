@@ -199,7 +199,7 @@ def test_thousands_of_envs(target):
 
 
 @on_both
-@pytest.mark.parametrize("name", ["dqn", "rainbow", "hindsight", "sac"])
+@pytest.mark.parametrize("name", ["dqn", "rainbow", "hindsight", "sac", "contrastive"])
 def test_the_examples_train_in_place(target, name):
     gymnax = pytest.importorskip("gymnax")
     example = importlib.import_module(f"jaxreplay.examples.{name}")
@@ -210,6 +210,8 @@ def test_the_examples_train_in_place(target, name):
     elif name == "hindsight":
         hindsight = Hindsight(example.reward, terminated_fn=example.reached)
         given = (buffer(view=Transitions(hindsight=hindsight)), 20)
+    elif name == "contrastive":
+        given = (buffer(), 1000)
     elif name == "rainbow":
         options = {"view": Transitions(3), "priority": Priority(), "frames": Frames()}
         given = (buffer(**options), gymnax.make("Breakout-MinAtar")[0], 1000)

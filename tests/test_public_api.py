@@ -49,7 +49,9 @@ def test_names_and_signatures_are_pinned():
 
 
 def test_the_wrappers_have_every_method_of_the_buffer():
-    for name, method in _members(Buffer).items():
+    for name, method in inspect.getmembers(Buffer, inspect.isfunction):
+        if name.startswith("_"):
+            continue
         assert _signature(getattr(ShardedBuffer, name)) == _signature(method)
         if name != "init":
             wanted = _signature(method).parameters.keys() - {"state", "key"}

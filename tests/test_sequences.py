@@ -192,6 +192,11 @@ def test_segments_of_an_empty_sample_of_plain_items():
         segments(sample.data, 2)
 
 
+def test_a_teams_reward_beside_each_agents_continuation():
+    steps = Step(None, reward=[4.0, 4.0], continuation=np.array([[1.0, 0.0], [1.0, 0.0]]))
+    assert discounted_returns(steps, gamma=0.5).tolist() == [[6, 4], [4, 4]]
+
+
 def test_bad_input():
     ones, flags = np.ones(3), np.zeros(3, bool)
     steps = Step(None, reward=ones, terminated=flags)
@@ -207,7 +212,7 @@ def test_bad_input():
     with pytest.raises(ValueError, match=r"next_value must have the reward's shape \(3,\)"):
         returns(steps, ones[:, None])
     with pytest.raises(ValueError, match="steps.continuation"):
-        returns(steps.replace(continuation=np.ones((3, 2))))
+        returns(steps.replace(continuation=np.ones((2, 3))))
     with pytest.raises(ValueError, match="lambda_ must be from 0 to 1"):
         advantages(steps, ones, ones, gamma=0.5, lambda_=95)
     with pytest.raises(ValueError, match=r"elements\['h'\] has shape \(2,\)"):

@@ -1,4 +1,4 @@
-"""Prioritised n-step double DQN with a duelling head, on Breakout-MinAtar.
+"""Prioritized n-step double DQN with a duelling head, on Breakout-MinAtar.
 
 These are the parts of Rainbow that concern replay, and two that are cheap. Noisy layers and the
 distributional head are left out.
@@ -166,7 +166,7 @@ def main() -> None:
     _, axes = plt.subplots(layout="constrained")
     axes.plot(list(curve), list(curve.values()), marker=".")
     axes.set(
-        title=f"Prioritised 3-step DQN on {args.env}",
+        title=f"Prioritized 3-step DQN on {args.env}",
         xlabel="env steps",
         ylabel="evaluation return",
     )

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxreplay import Buffer, Step, Transitions, Windows
 from jaxreplay._core import state as states
+from jaxreplay._store import layout
 from tests.loops import BATCH_SIZE, NUM_ENVS, SETTINGS, Loop
 
 KEY = jax.random.key(0)
@@ -206,13 +207,13 @@ class TestRawState:
         with pytest.raises(ValueError, match="jaxreplay 0.1.*jaxreplay.save"):
             pickle.loads(b"cjaxreplay._core.state\n_restore\n.")
         state = Buffer(8).init(0)
-        pickled = pickle.dumps(state).replace(b"jaxreplay_layout_2", b"jaxreplay_layout_3")
+        pickled = pickle.dumps(state).replace(b"jaxreplay_layout_3", b"jaxreplay_layout_2")
         with pytest.raises(ValueError, match="another layout.*jaxreplay.save"):
             Buffer(8).size(pickle.loads(pickled))
 
     def test_a_pickle_is_refused_by_a_later_revision(self, monkeypatch):
         pickled = pickle.dumps(Buffer(8).init(0))
-        monkeypatch.setattr(states, "_REVISION", states._REVISION + 1)
+        monkeypatch.setattr(layout, "_REVISION", layout._REVISION + 1)
         monkeypatch.setattr(states, "state_type", states.state_type.__wrapped__)  # A new process.
         with pytest.raises(ValueError, match="another layout"):
             Buffer(8).size(pickle.loads(pickled))
