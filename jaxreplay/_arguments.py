@@ -14,6 +14,8 @@ INT32_MAX = 2**31 - 1
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as a Python int. It decides shapes, so it cannot be traced."""
+    if type(value) is int and minimum <= value <= INT32_MAX:
+        return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} must be a Python int, but it is traced. Close over it, or list it in "

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._xla import as_bits, from_bits, is_key, once, prefixes, shortcut
+from jaxreplay._xla import as_bits, from_bits, is_key, once, shortcut
 
 
 def signed(difference: Array) -> Array:
@@ -65,9 +65,7 @@ def count(mask: Array, axis: int | None = None) -> Array:
 def running_sum(x: Array, axis: int = 0) -> Array:
     """The inclusive prefix sum, as int32."""
     x = x.astype(jnp.int32)
-    if x.shape[axis] == 1:
-        return x
-    return lax.cumsum(x, axis % x.ndim) if x.ndim > 1 else prefixes(jnp.add, x, lax.cumsum)
+    return x if x.shape[axis] == 1 else lax.cumsum(x, axis % x.ndim)
 
 
 def running_max(x: Array, axis: int = 0) -> Array:

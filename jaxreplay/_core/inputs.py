@@ -63,6 +63,8 @@ def length_of(layout: Layout, given: PyTree) -> int:
 
 def integers(name: str, value: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> Any:
     """Integers of any width, as `dtype`."""
+    if isinstance(value, jax.Array) and value.dtype == dtype and shape in (None, value.shape):
+        return value
     leaf = leaf_of(name, value)
     if isinstance(value, jax.Array) and leaf.dtype.kind in "iu":
         value = value.astype(dtype)

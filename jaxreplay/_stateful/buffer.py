@@ -1,6 +1,5 @@
 """`StatefulBuffer`: the methods. `Runner` runs them."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -127,18 +126,25 @@ class StatefulBuffer(Runner):
     def state(self, state: State) -> None:
         self._take_over(state, {})
 
-    @relayed
     def add(self, step: PyTree, mask: Any = None, *, env_ids: Any = None) -> None:
         """Adds a step. With `env_ids`, `[n]` distinct envs, leaves and `mask` are `[n, ...]`."""
+        staging, plain = self._staging, env_ids is None and not self._stacks.watching
+        if len(staging.waiting) >= staging.room:
+            self._read(lambda _: None)
+        if not (plain and not self._owner.running and staging.put_plain(step, mask)):
+            self._add(step, mask, env_ids)
+
+    @relayed
+    def _add(self, step: PyTree, mask: Any, env_ids: Any) -> None:
         envs: Any = ... if env_ids is None else inputs.env_ids(env_ids, *self._envs)
         leading = self._envs if env_ids is None else envs.shape
         checked, mask = inputs.steps(self._layout, "step", step, mask, leading)
-        values = self._staging.values(checked, mask)
+        cells = self._staging.cells(checked, mask, envs)
         with self._owner.lock:
             if self._stacks.watching:
                 self._stacks.see(checked, mask, envs)
-            while not self._owner.change(lambda: self._staging.put(values, checked, envs)):
-                self._flush()
+            self._staging.cuts |= checked.first is not None
+            self._owner.change(lambda: self._staging.waiting.append(cells))
 
     @relayed
     def extend(self, steps: PyTree, mask: Any = None) -> None:
@@ -204,19 +210,17 @@ class StatefulBuffer(Runner):
             raise TypeError(f"fn must be a function, got {fn!r}.")
         options = programs.jit_options(fn, jit_options)
 
-        @functools.cache
         def program(donate: bool, cuts: bool) -> Any:
             body = programs.after_adds(self.buffer, self._staging.packing, cuts, fn)
             donated = {"donate_argnums": (0,) * donate + options["donate_argnums"]}
             return jax.jit(body, **options | donated)
 
-        program(True, False)  # Bad options fail here.
+        keeping, donating = ([program(d, cuts) for cuts in (False, True)] for d in (False, True))
 
         @relayed
         def call(*args: Any, **kwargs: Any) -> T:
-            with self._owner.lock:
-                donating = functools.partial(program, not checks_results())
-                return self._send(donating, self._key(), *args, **kwargs)
+            chosen = keeping if checks_results() else donating
+            return self._send(chosen.__getitem__, self._next_key(), *args, **kwargs)
 
         return call
 

@@ -33,25 +33,25 @@ class Owner:
     def __init__(self, state: State) -> None:
         self.lock = threading.RLock()  # Re-entrant, for signal handlers.
         self._state, self._freed = state, None
-        self._running = False
+        self.running = False
 
     def change(self, work: Callable[[], T]) -> T:
         """Runs `work`, which must alter nothing before its `run`, as one step."""
         with self.lock:
-            if self._running:  # Only a function that is being traced can get here then.
+            if self.running:  # Only a function that is being traced can get here then.
                 raise TypeError(INSIDE_JIT)
             return uninterrupted(work)
 
-    def run(self, program: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self, program: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Inside `change`: gives the state to a program that returns the new one and a result."""
         try:
-            self._running = True
+            self.running = True
             new, result = program(self.state, *args, **kwargs)
         except BaseException:
             program.clear_cache()  # Or JAX would take its slow path for these arguments for good.
             raise
         finally:
-            self._running = False
+            self.running = False
         refuse_tracing(new.counters)
         self._state = new
         return result

@@ -65,6 +65,7 @@ class Runner:
         self._ahead_for: tuple[Any, ...] = (None, None)
         # Hashing a buffer or a layout at every call would take longer than a sample's kernels.
         self._resolve = _remembered(buffer._local._resolve, self._layout)
+        self._default, self._sharded = self._resolve(None, None), buffer._devices > 1
         self._advance = _remembered(programs.advance, buffer, self._staging.packing)
         self._program = _remembered(programs.update, buffer)
         self._draw_alone = programs.draw(buffer)
@@ -83,28 +84,39 @@ class Runner:
 
         def replace() -> None:
             self._owner.take_over(state)
-            self._staging.waiting = 0
+            self._staging.waiting.clear()
             self._stacks.set_opens(False)
             self._ahead.clear()
             self._seed, self._draws = notes.get("seed", self._seed), notes.get("draws", self._draws)
 
         self._owner.change(replace)
 
-    def _key(self) -> Any:
+    def _next_key(self) -> tuple[int, int]:
         """Keys count up from a place that the seed decides, which costs no work on the device."""
         with self._owner.lock:
             self._draws += 1
-            number = (self._seed * 0x9E3779B97F4A7C15 + self._draws) % 2**64
-            return np.array(divmod(number, 2**32), np.uint32)
+            return divmod((self._seed * 0x9E3779B97F4A7C15 + self._draws) % 2**64, 2**32)
 
-    def _send(self, program: Callable[[bool], Any], key: Any, *args: Any, **kwargs: Any) -> Any:
+    def _key(self) -> Any:
+        return np.array(self._next_key(), np.uint32)
+
+    def _send(self, program: Callable[[bool], Any], key: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs a program that adds the waiting steps first."""
+        staging = self._staging
+
+        def run(steps: int, program: Callable[[bool], Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = self._owner.run(
+                program(staging.cuts), staging.words(steps, key), *args, **kwargs
+            )
+            del staging.waiting[:steps]  # Other threads may have added more meanwhile.
+            return result
 
         def send() -> Any:
-            staging = self._staging
-            result = self._owner.run(program(staging.cuts), staging.words(key), *args, **kwargs)
-            staging.waiting = 0
-            return result
+            steps = len(staging.waiting)
+            while steps > staging.room:
+                run(staging.room, self._advance, None, None, None)
+                steps -= staging.room
+            return run(steps, program, *args, **kwargs)
 
         return self._owner.change(send)
 
@@ -156,10 +168,10 @@ class Runner:
     def _sample(self, batch_size: int, view: Any, beta: Any, sampler: Any) -> Sample[Any]:
         refuse_tracing(beta)
         chosen = None if view is None and sampler is None else self._resolve(view, sampler)
-        view, sampler = chosen or self._resolve(None, None)
+        view, sampler = chosen or self._default
         beta = None if beta is None else self.buffer._beta(beta, sampler)
         # The weights of a sharded batch cannot be worked out anew for another beta.
-        asked = batch_size, chosen, beta if self.buffer._devices > 1 else None
+        asked = batch_size, chosen, beta if self._sharded else None
         with self._owner.lock:
             annealed = False
             if (before := self._ahead_for) != asked:
@@ -191,11 +203,11 @@ class Runner:
         self, batch_size: int, chosen: programs.Chosen, beta: Any
     ) -> tuple[Sample[Any], Array, Any]:
         small = self._bytes_of(batch_size, chosen) <= _LARGEST_WITH_ADDS
-        key, args = self._key(), (chosen, beta, batch_size // self.buffer._devices)
+        key, args = self._next_key(), (chosen, beta, batch_size // self.buffer._devices)
         if self._staging.waiting and small and not checks_results():
             batch, anchors = self._send(self._advance, key, *args)
         else:
-            batch, anchors = self._read(self._draw_alone, key, *args)
+            batch, anchors = self._read(self._draw_alone, np.array(key, np.uint32), *args)
         refuse_tracing(anchors)
         return self._deliver(batch, batch=True), anchors, beta
 

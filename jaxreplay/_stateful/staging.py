@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
+import struct
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +14,7 @@ from jax import Array
 
 from jaxreplay._stateful.owner import INSIDE_JIT
 from jaxreplay._step import Step
-from jaxreplay._store.casting import Leaf
+from jaxreplay._store.casting import Leaf, cast
 from jaxreplay._store.schema import FLAGS, Schema
 from jaxreplay._store.table import leaf_from_bits
 from jaxreplay._xla import is_key
@@ -24,7 +27,7 @@ HEADER = 3
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """Lays one add, for all envs, into a row of words: the schema's leaves, the flags, the mask."""
+    """Lays one add, for all envs, into words: the schema's leaves, the flags, the mask."""
 
     schema: Schema
     envs: tuple[int, ...]
@@ -44,9 +47,9 @@ class Packing:
     def width(self) -> int:
         return self.cells[-1][1].stop
 
-    def unpack(self, row: Array, cuts: bool) -> tuple[Step, Array]:
-        """The step and mask in a row. Unless `cuts`, no row has `first`, and none looks for it."""
-        leaves = iter([leaf_from_bits(row[None, at], leaf, ()) for leaf, at in self.cells])
+    def unpack(self, words: Array, cuts: bool) -> tuple[Step, Array]:
+        """The step and its mask. Unless `cuts`, no step has `first`, and none is looked for."""
+        leaves = iter([leaf_from_bits(words[None, at], leaf, ()) for leaf, at in self.cells])
         fields = {
             name: field.treedef.unflatten([next(leaves) for _ in field.leaves])
             for name, field in self.schema.recorded
@@ -56,52 +59,86 @@ class Packing:
 
 
 class Staging:
-    """Copies checked steps into rows that wait for the next compiled call."""
+    """The steps that wait for the next compiled call, each as the bytes of its cells.
+
+    A step joins them by one `append`, which no thread or signal can cut in two.
+    """
 
     def __init__(self, packing: Packing) -> None:
-        width = packing.width
-        size = max(1, min(_MOST_STEPS, _MOST_BYTES // (4 * width)))
-        self.packing, self.waiting, self.cuts = packing, 0, False
-        self._fields = [name for name, _ in packing.schema.recorded]
-        self._keys = [i for i, (leaf, _) in enumerate(packing.cells) if is_key(leaf)]
-        self._words = np.zeros(HEADER + size * width, np.uint32)
-        self._rows = self._words[HEADER:].reshape(size, width)
-        self._cells = [[_cell(row[at], leaf) for leaf, at in packing.cells] for row in self._rows]
+        self.packing, self.cuts = packing, False
+        self.waiting: list[list[bytes]] = []
+        self.room = max(1, min(_MOST_STEPS, _MOST_BYTES // (4 * packing.width)))
+        self._leaves = [_as_words(leaf) for leaf, _ in packing.cells]
+        self._blank: list[bytes] = []  # Each cell and then its padding. Only the mask is true.
+        for leaf, at in packing.cells:
+            self._blank += bytes(leaf.nbytes), bytes(4 * (at.stop - at.start) - leaf.nbytes)
+        self._blank[-2] = np.ones(packing.envs, bool).tobytes()
+        self._forms = (
+            {} if any(is_key(leaf) for leaf, _ in packing.cells) else dict(self._each_form())
+        )
 
-    def values(self, step: Step, mask: Any) -> list[np.ndarray]:
-        """What `put` copies. Fetching it may wait for a device, so this comes first."""
-        values = jax.tree.leaves([getattr(step, name) for name in self._fields])
-        for i in self._keys:
-            values[i] = jax.random.key_data(values[i])
-        values += [False if (flag := getattr(step, name)) is None else flag for name in FLAGS]
-        try:
-            return [np.asarray(x) for x in (*values, True if mask is None else mask)]
-        except jax.errors.TracerArrayConversionError:
-            raise TypeError(INSIDE_JIT) from None
+    def _each_form(self) -> Iterator[tuple[Any, tuple[list[tuple[int, Leaf]], bool]]]:
+        """For each structure of a step and a mask: the cell of each leaf, and if it has `first`."""
+        schema, index = self.packing.schema, itertools.count()
+        fields = {name: jax.tree.map(lambda _: next(index), f.tree) for name, f in schema.recorded}
+        flags = {name: next(index) for name in FLAGS}
+        choices = [[i] if name in schema.required_flags else [i, None] for name, i in flags.items()]
+        for *given, mask in itertools.product(*choices, [next(index), None]):
+            step = (
+                fields["extras"]
+                if schema.plain
+                else Step(**fields, **dict(zip(FLAGS, given, strict=True)))
+            )
+            cells, form = jax.tree.flatten((step, mask))
+            yield form, ([(2 * i, self._leaves[i]) for i in cells], flags["first"] in cells)
 
-    def put(self, values: list[np.ndarray], step: Step, envs: Any) -> bool:
-        """Stages a step for `envs`, an index into the env axis, if there is room."""
-        if self.waiting == len(self._rows):
+    def put_plain(self, step: Any, mask: Any) -> bool:
+        """Stages a step if it is made of NumPy values that fit, as most are. It raises no error.
+
+        This spares a Python loop a third of its time, which the full checks would take.
+        """
+        values, form = jax.tree_util.tree_flatten((step, mask))
+        if (known := self._forms.get(form)) is None:
             return False
-        cells = self._cells[self.waiting]
-        cells[-1][...] = False
-        for cell, value in zip(cells, values, strict=True):
-            cell[envs] = value
-        self.cuts |= step.first is not None
-        self.waiting += 1
+        cells = self._blank.copy()
+        for x, (at, leaf) in zip(values, known[0], strict=True):
+            if not (type(x) is np.ndarray and x.dtype == leaf.dtype and x.shape == leaf.shape):
+                if not (type(x) in (np.ndarray, bool, int, float) or isinstance(x, np.generic)):
+                    return False
+                try:
+                    x = cast("", x, (), leaf)
+                except (TypeError, ValueError):
+                    return False
+            cells[at] = x.tobytes()
+        if known[1]:
+            self.cuts = True
+        self.waiting.append(cells)
         return True
 
-    def words(self, key: Any) -> np.ndarray:
-        """With room for one step or for all, so that few programs are compiled."""
-        if not self.waiting:
-            self._cells[0][-1][...] = False
-        self._words[0], self._words[1:HEADER] = self.waiting, key
-        return self._words[: HEADER + self.packing.width if self.waiting < 2 else None].copy()
+    def cells(self, step: Step, mask: Any, envs: Any) -> list[bytes]:
+        """Those of a checked step for `envs`, an index into the env axis."""
+        values = jax.tree.leaves([getattr(step, name) for name, _ in self.packing.schema.recorded])
+        values = [jax.random.key_data(x) if is_key(x) else x for x in values]
+        values += [False if (flag := getattr(step, name)) is None else flag for name in FLAGS]
+        cells = self._blank.copy()
+        for i, x in enumerate((*values, True if mask is None else mask)):
+            whole = np.zeros(self._leaves[i].shape, self._leaves[i].dtype)
+            try:
+                whole[envs] = np.asarray(x)
+            except jax.errors.TracerArrayConversionError:
+                raise TypeError(INSIDE_JIT) from None
+            cells[2 * i] = whole.tobytes()
+        return cells
+
+    def words(self, steps: int, key: tuple[int, int]) -> np.ndarray:
+        """The oldest `steps`, with room for one or for the most, so that few programs compile."""
+        spare = bytes(4 * self.packing.width * ((1 if steps < 2 else self.room) - steps))
+        cells = itertools.chain.from_iterable(self.waiting[:steps])
+        return np.frombuffer(b"".join([struct.pack("3I", steps, *key), *cells, spare]), np.uint32)
 
 
-def _cell(words: np.ndarray, leaf: Leaf) -> np.ndarray:
-    """The words seen as the leaf, or as its key data."""
-    raw = words.view(np.uint8)[: leaf.nbytes]
-    if is_key(leaf):
-        return raw.view(np.uint32).reshape(*leaf.shape, leaf.dtype.itemsize // 4)
-    return raw.view(leaf.dtype).reshape(leaf.shape)
+def _as_words(leaf: Leaf) -> Leaf:
+    """The leaf, or its key data."""
+    return (
+        Leaf((*leaf.shape, leaf.dtype.itemsize // 4), np.dtype(np.uint32)) if is_key(leaf) else leaf
+    )

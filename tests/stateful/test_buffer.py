@@ -58,6 +58,31 @@ def test_every_dtype_passes_the_host_bit_for_bit():
     )
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "error"),
+    [
+        ("obs", np.zeros(3, np.float32), "shape"),
+        ("obs", np.float64([1e39, 0]), "does not fit"),
+        ("action", np.float32(0), "dtype"),
+        ("action", np.int64(2**31), "does not fit"),
+        ("terminated", 2, "flag"),
+        ("terminated", None, "is None"),
+        ("reward", 0.0, "lacks it"),
+    ],
+)
+def test_plain_numpy_steps_are_checked_like_any_other(field, value, error):
+    step = Step(np.float64([1.5, 2]), np.int64(3), terminated=False)
+    replay = StatefulBuffer(Buffer(2), step)
+    with pytest.raises((TypeError, ValueError), match=f"step.{field}.*{error}"):
+        replay.add(step.replace(**{field: value}))
+    replay.add(step)
+    replay.add(step.replace(obs=np.float32([[4, 5], [6, 7]])[:, 0], terminated=1.0, first=True))
+    replay.add(step, mask=False)
+    held = replay.contents().data
+    assert (held.obs.tolist(), held.action.tolist()) == ([[1.5, 2], [4, 6]], [3, 3])
+    assert (held.truncated.tolist(), held.terminated.tolist()) == ([True, False], [False, True])
+
+
 def test_env_ids_serve_the_envs_that_answered():
     replay = StatefulBuffer(Buffer(6, 3), Step(0))
     replay.add(Step([20, 0]), env_ids=[2, 0])

@@ -11,6 +11,7 @@ import pytest
 from jax.extend.random import threefry2x32_p
 
 from jaxreplay import Buffer, Priority, ShardedBuffer, Step, Tape, _xla, assert_in_place
+from jaxreplay._arrays.returns import discounted_sums
 from jaxreplay._compiled.program import FREE, Program
 from tests.loops import AS_SHIPPED, Loop
 
@@ -48,9 +49,9 @@ def _loops():
     return len(Program(_sample().as_text()).loops())
 
 
-def _kernels():
-    program = Program(_sample().as_text())
-    return len(program.kernels(program.entry))
+def _kernels_of_returns():
+    x = jnp.zeros(512)
+    return len(Program(_compiled(lambda x: discounted_sums(x, x, x[0]), x).as_text()).kernels())
 
 
 def _kernels_with_equal_envs():
@@ -124,7 +125,7 @@ class _NoReads(_xla.Reads):
 TRICKS = {
     "once": (lambda x: x, _ciphers),
     "threefry": (lambda key, x, y: threefry2x32_p.bind(key[0], key[1], x, y), _loops),
-    "prefixes": (lambda join, terms, in_parallel: in_parallel(terms), _kernels),
+    "prefixes": (lambda join, terms, in_parallel: in_parallel(terms), _kernels_of_returns),
     "shortcut": (lambda applies, quick, general: general(), _kernels_with_equal_envs),
     "_prefetched": (lambda array, slot, *_: slot, _reads_of_the_store),
     "as_needed": (lambda in_rounds, at_once, start: at_once(start), _bytes_for_a_tape),
