@@ -142,7 +142,7 @@ class StatefulBuffer(Runner):
         cells = self._staging.cells(checked, mask, envs)
         with self._owner.lock:
             if self._stacks.watching:
-                self._stacks.see(checked, mask, envs)
+                self._stacks.see(checked, mask, envs, stacklevel=4)
             self._staging.cuts |= checked.first is not None
             self._owner.change(lambda: self._staging.waiting.append(cells))
 
@@ -154,7 +154,7 @@ class StatefulBuffer(Runner):
             if self._stacks.watching:
                 checked = jax.device_get(checked)
                 for t in range(len(jax.tree.leaves(checked)[0])):
-                    self._stacks.see(*jax.tree.map(lambda x, t=t: x[t], checked))
+                    self._stacks.see(*jax.tree.map(lambda x, t=t: x[t], checked), stacklevel=3)
 
     @relayed
     def sample(

@@ -21,7 +21,7 @@ class StackWatch:
     def set_opens(self, opens: Any, mask: Any = None) -> None:
         self._opens = np.where(True if mask is None else np.asarray(mask, bool), opens, self._opens)
 
-    def see(self, step: Step, mask: Any, envs: Any = ...) -> None:
+    def see(self, step: Step, mask: Any, envs: Any = ..., *, stacklevel: int) -> None:
         """Looks at a checked step for `envs`, an index into the env axis."""
         terminated, truncated, first = (
             np.asarray(False if flag is None else flag)
@@ -30,10 +30,10 @@ class StackWatch:
         live, before = np.asarray(True if mask is None else mask), self._opens[envs]
         if (opens := live & (before | first)).any():
             for leaf in jax.tree.leaves(step.obs):
-                self._compare(np.asarray(leaf)[opens])
+                self._compare(np.asarray(leaf)[opens], stacklevel + 2)
         self._opens[envs] = np.where(live, terminated | truncated, before)
 
-    def _compare(self, stacks: np.ndarray) -> None:
+    def _compare(self, stacks: np.ndarray, stacklevel: int) -> None:
         frames = self._frames
         assert frames
         stack = np.moveaxis(stacks, frames._stack_axis(stacks.ndim - 2), 0)
@@ -49,5 +49,5 @@ class StackWatch:
             warnings.warn(
                 f"At an episode's start the env's stack is not padded as {frames!r} rebuilds it, "
                 f"so samples hold stacks that the policy never saw. {fix}",
-                stacklevel=5,
+                stacklevel=stacklevel,
             )
