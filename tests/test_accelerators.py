@@ -177,6 +177,8 @@ KERNELS = {
     "3-step": 15,
     "windows": 15,
     "prioritized 3-step": 29,
+    "recent": 14,
+    "queue": 23,
     "tape": 27,
     "Atari frames": 18,
     "4,096 envs, batch of 32,768": 16,

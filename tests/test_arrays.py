@@ -97,7 +97,7 @@ def _visits(counts):
 
 
 @given(st.lists(st.integers(0, 99), min_size=6, max_size=6))
-def test_each_item_is_visited_once_in_every_lane(counts):
+def test_each_item_is_visited_once_under_vmap(counts):
     counts = np.int32(counts).reshape(2, 3)
     np.testing.assert_array_equal(_visits(counts), np.arange(99) < counts[..., None])
 

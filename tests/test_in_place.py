@@ -21,24 +21,24 @@ LARGE = 100_000
 DONATING = {"donate_argnums": 0, "compiler_options": AS_SHIPPED}
 
 
-def _scratch(name, capacity, lanes):
+def _scratch(name, capacity, seeds):
     loop = Loop(name, capacity)
     run, init, key = loop.run, loop.init, KEY
-    if lanes:
-        key = jax.random.split(KEY, lanes)
+    if seeds:
+        key = jax.random.split(KEY, seeds)
         run, init = jax.vmap(run), functools.partial(jax.vmap(init), key)
     compiled = jax.jit(run, **DONATING).lower(jax.eval_shape(init), key).compile()
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("lanes", [0, 2], ids=["alone", "vmap"])
+@pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.slow
-def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, lanes):
-    assert _scratch(name, 40_000_000, lanes) < 10_000_000  # Each takes 160 MB or more.
+def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, seeds):
+    assert _scratch(name, 40_000_000, seeds) < 10_000_000  # Each takes 160 MB or more.
 
 
-@pytest.mark.parametrize("lanes", [0, 2], ids=["alone", "vmap"])
+@pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
 @pytest.mark.parametrize(
     "name",
     [
@@ -46,8 +46,8 @@ def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, lanes):
         for n in SETTINGS
     ],
 )
-def test_scratch_memory_does_not_follow_the_capacity(name, lanes):
-    small, large = _scratch(name, LARGE, lanes), _scratch(name, 4_000_000, lanes)
+def test_scratch_memory_does_not_follow_the_capacity(name, seeds):
+    small, large = _scratch(name, LARGE, seeds), _scratch(name, 4_000_000, seeds)
     # A sum tree has more levels at 4M steps. One byte per step would be 4 MB.
     assert abs(large - small) <= (2**15 if Loop(name).prioritized else 0)
 

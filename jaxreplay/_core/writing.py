@@ -56,7 +56,8 @@ def _advance(
     for sampler in parts.samplers:
         if (own := state.own(sampler)) is not None:
             span, now = Anchors(old)._span, Anchors(store)
-            span = span._replace(count=after(span.count, steps, cut))
+            given = jax.tree.map(lambda x: x[0], steps), cut  # A sample may have led to them.
+            span = span._replace(count=after(span.count, given, axes=1))
             new = sampler.observe(own, now, anchors.change(span, after_cut, now, length))
             state = state.with_own(sampler, sampler._checked("observe", own, new))
     return state.replace(store)

@@ -1,8 +1,10 @@
 """The code that only accelerators run gives the model's values."""
 
 import ast
+import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxreplay
@@ -25,7 +27,11 @@ def _places():
 def test_a_history_through_every_arm(platform, monkeypatch):
     zeros = sum_tree.zeros
     monkeypatch.setattr(sum_tree, "zeros", lambda _: zeros(5000))  # A tree that keeps two levels.
-    config = CONFIGS["frames, sequences"]
+    config, image = CONFIGS["frames, sequences"], np.zeros(512, np.uint8)
+    buffer = dataclasses.replace(config.buffer, capacity=45, num_envs=5)
+    config = dataclasses.replace(
+        config, buffer=buffer, example=config.example.replace(extras=image)
+    )
     history = [Operation(kind, seed, 0.8) for seed, kind in enumerate(KINDS)]
     with arms_of(platform) as places:
         run(Pure(config.buffer, config.example), Model(config), history)
