@@ -171,18 +171,6 @@ def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -
     return lax.platform_dependent(cpu=chosen, default=general)
 
 
-def skipped_unless(needed: Array, fn: Callable[[Array], Array], x: Array) -> Array:
-    """`fn(x)`, which changes nothing unless `needed`. A CPU would pass over `x` all the same.
-
-    It is a loop of one turn or none, since a `cond` would copy `x`.
-    """
-
-    def on_cpu(x: Array) -> Array:
-        return lax.fori_loop(0, needed.astype(jnp.int32), lambda _, x: fn(x), vary_like(x, needed))
-
-    return lax.platform_dependent(x, cpu=on_cpu, default=fn)
-
-
 def either(which: Array, if_true: Callable[[T], T], if_false: Callable[[T], T], carry: T) -> T:
     """`lax.cond` as two loops of one turn or none. XLA copies an array that both arms write."""
     turns = which.astype(jnp.int32)

@@ -1,7 +1,6 @@
 """What every view provides."""
 
 import abc
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -15,9 +14,6 @@ from jaxreplay._parts.reader import Reader
 from jaxreplay._sample import Rows, is_rows
 from jaxreplay._step import PyTree, StepId, valid_where
 from jaxreplay._store.rule import Rule
-from jaxreplay._xla import skipped_unless
-
-_IMAGE = 512  # bytes
 
 
 class View(Config, abc.ABC):
@@ -99,9 +95,7 @@ def masked(view: View | None, rows: Rows, valid: Array, name: str = "rows") -> R
     def blank(path: Any, x: Any) -> Any:
         if is_rows(x):
             return masked(view, x, mask, f"{name}.data{keystr(path)}")
-        x, blanked = jnp.asarray(x), functools.partial(blank_unless, kept)
-        is_image = x.dtype == jnp.uint8 and x.size >= _IMAGE * kept.size
-        return skipped_unless(~kept.all(), blanked, x) if is_image and view else blanked(x)
+        return blank_unless(kept, jnp.asarray(x))
 
     data = jax.tree.map_with_path(blank, rows.data, is_leaf=is_rows)
     returns = blank_unless(kept, rows.return_to_go)

@@ -4,7 +4,6 @@ import ast
 import dataclasses
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import jaxreplay
@@ -27,11 +26,9 @@ def _places():
 def test_a_history_through_every_arm(platform, monkeypatch):
     zeros = sum_tree.zeros
     monkeypatch.setattr(sum_tree, "zeros", lambda _: zeros(5000))  # A tree that keeps two levels.
-    config, image = CONFIGS["frames, sequences"], np.zeros(512, np.uint8)
-    buffer = dataclasses.replace(config.buffer, capacity=45, num_envs=5)
-    config = dataclasses.replace(
-        config, buffer=buffer, example=config.example.replace(extras=image)
-    )
+    config = CONFIGS["frames, sequences"]
+    buffer = dataclasses.replace(config.buffer, capacity=45, num_envs=5)  # Enough for a search.
+    config = dataclasses.replace(config, buffer=buffer)
     history = [Operation(kind, seed, 0.8) for seed, kind in enumerate(KINDS)]
     with arms_of(platform) as places:
         run(Pure(config.buffer, config.example), Model(config), history)

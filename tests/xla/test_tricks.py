@@ -76,14 +76,6 @@ def _bytes_for_a_tape():
     return _sample(view=Tape(1000)).memory_analysis().temp_size_in_bytes
 
 
-def _passes_over_images():
-    buffer = Buffer(100)
-    state = jax.eval_shape(buffer.init, jnp.zeros(7000, jnp.uint8))
-    program = Program(_compiled(lambda state: buffer.sample(state, KEY, 8), state).as_text())
-    always = [i for i in program.computations[program.entry].values() if i.operation not in FREE]
-    return sum(result.size == 8 * 7000 for i in always for result in i.results)
-
-
 def _changed_bits():
     buffer, nan = Buffer(1), np.array([0x7F81], np.uint16)
     state = buffer.add(buffer.init(jnp.bfloat16(0)), nan.view(jnp.bfloat16)[0])
@@ -137,7 +129,6 @@ TRICKS = {
     "shortcut": (lambda applies, quick, general: general(), _kernels_with_equal_envs),
     "_prefetched": (lambda array, slot, *_: slot, _reads_of_the_store),
     "as_needed": (lambda in_rounds, at_once, start: at_once(start), _bytes_for_a_tape),
-    "skipped_unless": (lambda needed, fn, x: fn(x), _passes_over_images),
     "as_bits": (lambda tree: tree, _changed_bits),
     "after": (lambda x, *_, **__: x, lambda: _copies_in("steps", Loop.sample_then_add)),
     "Reads": (_NoReads, lambda: _copies_in("n-step", _write_back)),
