@@ -1,6 +1,5 @@
 """The programs that answer questions about a state, and draw from it."""
 
-import functools
 import itertools
 import math
 from typing import Any
@@ -110,7 +109,8 @@ def take(
     own, env, age = queue.take(state.own(queue), call.anchors, size)
     taken, mass = call.anchors._has(env, age), jnp.zeros(size, jnp.float32)
     if len(parts.samplers) > 1:
-        env, age, mass = map(functools.partial(jnp.where, taken), (env, age, mass), call.draw(size))
+        pairs = zip((env, age, mass), call.draw(size), strict=True)
+        env, age, mass = (jnp.where(taken, first, drawn) for first, drawn in pairs)
     batch = call.rows(call.anchors.id(env, age), taken | (mass > 0), mass)
     batch = call.weighted(batch, mass, beta)
     probability, weight = (jnp.where(taken, 1, x) for x in (batch.probability, batch.weight))
@@ -164,8 +164,8 @@ def contents(
     probability = zero_unless(mass > 0, mass / sampler._total(own, anchors) / place.devices)
     if fields is not None:  # XLA drops the reads of the others.
         rows = rows.replace(data=only_fields(rows.data, fields))
-    rows, weight = map_ids(place.outward, rows), held.astype(jnp.float32)
-    steps = Sample(*rows[:4], rows.id, probability, weight, rows.return_to_go)
+    id, weight = place.outward(rows.id), held.astype(jnp.float32)
+    steps = Sample(rows.data, held, id, rows.timestep, id, probability, weight, rows.return_to_go)
     return steps if state.layout.env_axis else jax.tree.map(lambda x: x[:, 0], steps)
 
 

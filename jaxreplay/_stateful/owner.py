@@ -1,4 +1,4 @@
-"""The one place in which a `StatefulBuffer` changes. A change happens whole or not at all.
+"""The one place in which a `StatefulBuffer`'s state changes: whole, or not at all.
 
 A donating call deletes the old store before Python has the new one, so nothing may come between the
 two: no other thread, and no signal handler, whether it raises or uses the buffer.

@@ -1,4 +1,4 @@
-"""Rows of pytrees, kept as raw bits.
+"""A pytree per slot, kept as raw bits.
 
 Small leaves share one sheet of words, so that a step costs one write and one gather. Large leaves
 gain nothing from that, and get a sheet each. All are unsigned integers, which no backend rounds,
