@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 from jaxreplay import (
     Buffer,
@@ -59,6 +60,12 @@ SETTINGS = {
 }
 
 
+def settings(*usual, core=()):
+    """Every name as a test's parameter. All but the `usual` ones are thorough, to save time."""
+    marks = dict.fromkeys(usual, ()) | dict.fromkeys(core, pytest.mark.core)
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.thorough)) for name in SETTINGS]
+
+
 class Loop:
     def __init__(self, name, capacity=32, wrap=lambda buffer: buffer):
         options, self.recorded = SETTINGS[name]
@@ -92,7 +99,9 @@ class Loop:
         leaves = jax.tree.leaves((batch.data, batch.weight, batch.return_to_go))
         if self.name == "windows":
             goal = self.buffer.future(state, key, batch.anchor, gamma=0.9)
-            leaves += jax.tree.leaves(self.buffer.read(state, goal, view=Steps()).data)
+            # A sharded `read` has code to send rows to other devices, which a test forbids.
+            read = isinstance(self.buffer, Buffer) and self.buffer.read(state, goal, view=Steps())
+            leaves += jax.tree.leaves(read.data if read else goal)
         loss = sum(x.astype(jnp.float32).reshape(BATCH_SIZE, -1).mean(1) for x in leaves)
         if self.prioritized:
             state = self.buffer.update_priorities(state, batch.anchor, loss)

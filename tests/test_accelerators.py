@@ -84,7 +84,13 @@ def test_every_view_and_option(target, name):
 
 @on_both
 @pytest.mark.parametrize(
-    ("name", "seeds"), [("rainbow", 3), ("padded", 8), ("cross", 32), ("derived next_obs", 64)]
+    ("name", "seeds"),
+    [
+        ("rainbow", 3),
+        pytest.param("padded", 8, marks=pytest.mark.thorough),
+        ("cross", 32),
+        ("derived next_obs", 64),
+    ],
 )
 def test_vmap_over_seeds(target, name, seeds):
     loop, keys = Loop(name, 100_000), jax.random.split(KEY, seeds)
@@ -194,6 +200,7 @@ def test_kernels_do_not_rise(target, name):
 
 
 @on_tpu
+@pytest.mark.thorough
 def test_thousands_of_envs(target):
     facts = programs.inspect(programs.LOOPS["4,096 envs, batch of 32,768"]()["jaxreplay"](), target)
     assert (facts.loops, facts.copies_per_step, facts.copies_per_call) == (0, 0, 0)
@@ -201,7 +208,14 @@ def test_thousands_of_envs(target):
 
 
 @on_both
-@pytest.mark.parametrize("name", ["dqn", "rainbow", "hindsight", "sac", "contrastive"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rainbow",
+        "sac",
+        *(pytest.param(n, marks=pytest.mark.thorough) for n in ("dqn", "hindsight", "contrastive")),
+    ],
+)
 def test_the_examples_train_in_place(target, name):
     gymnax = pytest.importorskip("gymnax")
     example = importlib.import_module(f"jaxreplay.examples.{name}")

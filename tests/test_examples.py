@@ -79,6 +79,7 @@ def test_dqn_solves_cartpole_by_default(run, loops, optimised):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_rainbow_starts_to_learn(run, loops, optimised):
     # Random play scores about 0.5.
     assert final_return(run("rainbow", "--steps", 48_000)) > 2
@@ -118,7 +119,9 @@ def test_gymnasium_dqn_resumes(stop, run, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent.parent))
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     command = [sys.executable, "-m", "jaxreplay.examples.gymnasium_dqn", *args]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, before)
         try:
             while not saved.exists():
                 assert process.poll() is None

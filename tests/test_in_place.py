@@ -14,7 +14,7 @@ import jaxreplay
 from jaxreplay import Buffer, Step, Transitions, _xla, assert_in_place
 from jaxreplay._compiled import copies, targets
 from jaxreplay._compiled.program import Array, Program
-from tests.loops import AS_SHIPPED, NUM_ENVS, SETTINGS, Loop
+from tests.loops import AS_SHIPPED, NUM_ENVS, Loop, settings
 
 KEY = jax.random.key(0)
 LARGE = 100_000
@@ -32,20 +32,14 @@ def _scratch(name, capacity, seeds):
 
 
 @pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", settings("windows", "queue", "padded", "tape", "hindsight"))
 @pytest.mark.slow
 def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, seeds):
     assert _scratch(name, 40_000_000, seeds) < 10_000_000  # Each takes 160 MB or more.
 
 
 @pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(n, marks=pytest.mark.core if n == "n-step" else pytest.mark.thorough)
-        for n in SETTINGS
-    ],
-)
+@pytest.mark.parametrize("name", settings(core=["n-step"]))
 def test_scratch_memory_does_not_follow_the_capacity(name, seeds):
     small, large = _scratch(name, LARGE, seeds), _scratch(name, 4_000_000, seeds)
     # A sum tree has more levels at 4M steps. One byte per step would be 4 MB.
@@ -94,7 +88,12 @@ def _program(name, body):
 
 
 @pytest.mark.parametrize(
-    "name", ["n-step", pytest.param("rainbow", marks=pytest.mark.core), "tape"]
+    "name",
+    [
+        "n-step",
+        pytest.param("rainbow", marks=pytest.mark.core),
+        pytest.param("tape", marks=pytest.mark.thorough),
+    ],
 )
 @pytest.mark.parametrize(
     "body",

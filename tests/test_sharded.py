@@ -7,17 +7,18 @@ import subprocess
 import sys
 
 import chex
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay
 from jaxreplay import Buffer, Normalize, Priority, ShardedBuffer, Step, StepId, Windows
-from tests.loops import AS_SHIPPED, SETTINGS, Loop
+from tests.loops import AS_SHIPPED, Loop, settings
 from tests.model import CONFIGS, Model, Pure, apply, operations
 from tests.model.comparing import assert_close, assert_frequencies, probes
 
@@ -41,7 +42,7 @@ def _expected_chances(model, view, devices):
 @pytest.mark.parametrize(
     ("name", "shape", "kind"),
     [
-        ("prioritized frames", (4,), AxisType.Explicit),
+        pytest.param("prioritized frames", (4,), AxisType.Explicit, marks=pytest.mark.thorough),
         ("queue, then priorities", (2, 2), AxisType.Auto),
         pytest.param("hooks", (2, 2), AxisType.Auto, marks=pytest.mark.thorough),
         ("recent, one reward for two agents", (2,), AxisType.Explicit),
@@ -53,7 +54,7 @@ def _expected_chances(model, view, devices):
         ),
     ],
 )
-@settings(max_examples=5)
+@hypothesis.settings(max_examples=5)
 @given(history=operations())
 @pytest.mark.slow
 def test_random_histories(name, shape, kind, history):
@@ -138,7 +139,7 @@ def test_devices_draw_independently_and_serve_each_view():
     assert len({tuple(rows[:, 0]) for rows in data.reshape(4, 8, 3)}) == 4
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", settings("steps", "windows", "queue", "padded"))
 @pytest.mark.slow
 def test_compiled_loops_gather_no_storage(name):
     loop = Loop(name, 4_000_000, lambda buffer: ShardedBuffer(buffer, _mesh(), "data"))

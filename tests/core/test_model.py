@@ -10,8 +10,9 @@ from jaxreplay._core import writing
 from tests.counters import with_counters
 from tests.model import CONFIGS, Model, Pure, operations, run
 
+SLOW = ("queue of", "prioritized", "hindsight, stacked", "hooks, frames")
 MARKS = dict.fromkeys(("queue, then priorities", "hooks"), pytest.mark.core)
-MARKS |= dict.fromkeys((name for name in CONFIGS if name.startswith("queue of")), pytest.mark.slow)
+MARKS |= dict.fromkeys((name for name in CONFIGS if name.startswith(SLOW)), pytest.mark.slow)
 
 # Most histories then take the step, rank and frame counters past 2**31 or 2**32.
 earlier_steps = st.sampled_from([0, 0, 2**31 - 9, 2**32 - 4, 2**32 - 15])

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxreplay import Buffer, Step, Transitions, Windows
 from jaxreplay._core import state as states
 from jaxreplay._store import layout
-from tests.loops import BATCH_SIZE, NUM_ENVS, SETTINGS, Loop
+from tests.loops import BATCH_SIZE, NUM_ENVS, SETTINGS, Loop, settings
 
 KEY = jax.random.key(0)
 CORE = ("n-step", "padded")
@@ -25,7 +25,7 @@ EVERY = [pytest.param(n, marks=[pytest.mark.core] if n in CORE else []) for n in
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", settings("windows", "queue", "tape", core=CORE))
 @pytest.mark.slow
 def test_vmap_over_seeds_equals_each_seed_alone(name):
     loop, keys = Loop(name), jax.random.split(KEY, 3)

@@ -43,7 +43,7 @@ def files(folder):
     return {f.name: f.stat().st_ino for f in Path(folder).iterdir() if f.name != ".lock"}
 
 
-RESUMED = dict.fromkeys(("plain items", "hooks", "queue, then priorities"), ())
+RESUMED = dict.fromkeys(("hooks", "queue, then priorities"), ())
 
 
 @pytest.mark.parametrize(
