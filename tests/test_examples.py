@@ -103,6 +103,7 @@ def test_contrastive_beats_the_random_policy(run, loops, optimised):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_sac_learns_on_several_devices(run, loops):
     output = run("sac", "--steps", 20_000)
     assert "devices: 4" in output

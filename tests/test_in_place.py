@@ -90,7 +90,7 @@ def _program(name, body):
 @pytest.mark.parametrize(
     "name",
     [
-        "n-step",
+        pytest.param("n-step", marks=pytest.mark.thorough),
         pytest.param("rainbow", marks=pytest.mark.core),
         pytest.param("tape", marks=pytest.mark.thorough),
     ],
