@@ -12,7 +12,8 @@ from jax.extend.random import threefry2x32_p
 
 from jaxreplay import Buffer, Priority, ShardedBuffer, Step, Tape, _xla, assert_in_place
 from jaxreplay._arrays.returns import discounted_sums
-from jaxreplay._compiled.program import FREE, Program
+from jaxreplay._compiled import copies
+from jaxreplay._compiled.program import FREE, Array, Program
 from tests.loops import AS_SHIPPED, Loop
 
 KEY = jax.random.key(0)
@@ -96,6 +97,14 @@ def _copies_in(name, body):
     return _copies(run, jax.eval_shape(loop.init), KEY)
 
 
+def _copies_of_upper_levels():
+    loop = Loop("derived next_obs", 1_000_000)
+    state, run = jax.eval_shape(loop.init), functools.partial(loop.run, body=loop.warm_up)
+    compiled = jax.jit(run, donate_argnums=0).lower(state, KEY).compile(AS_SHIPPED)
+    levels = {Array.of(x) for x in state.entries["Priority"].tree[1:]}
+    return len(copies.copies(Program(compiled.as_text()), levels))
+
+
 def _write_back(loop, state, key):
     """The write depends on only one of the sample's reads."""
     batch = loop.buffer.sample(state, key, 8)
@@ -132,7 +141,7 @@ TRICKS = {
     "as_bits": (lambda tree: tree, _changed_bits),
     "after": (lambda x, *_, **__: x, lambda: _copies_in("steps", Loop.sample_then_add)),
     "Reads": (_NoReads, lambda: _copies_in("n-step", _write_back)),
-    "written_once_more": (lambda array, *_: array, lambda: _copies_in("rainbow", Loop.warm_up)),
+    "written_once_more": (lambda array, *_: array, _copies_of_upper_levels),
     "most_under_vmap": (lambda trips: trips, _copies_under_vmap),
     "either": (jax.lax.cond, _copies_when_sharded),
 }
