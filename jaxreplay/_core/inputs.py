@@ -38,14 +38,8 @@ def optional_mask(mask: Any, leading: tuple[int, ...]) -> Any:
 
 
 def one_or_per_env(name: str, flag: Any, envs: tuple[int, ...]) -> Any:
-    flag = cast_flag(
-        name, flag, envs if isinstance(flag, Mapping) or leaf_of(name, flag).shape else ()
-    )
-    return (
-        flag
-        if flag.shape == envs
-        else (np if isinstance(flag, np.ndarray) else jnp).broadcast_to(flag, envs)
-    )
+    per_env = isinstance(flag, Mapping) or leaf_of(name, flag).shape
+    return cast_flag(name, flag, envs if per_env else ()) | np.zeros(envs, bool)
 
 
 def length_of(layout: Layout, given: PyTree) -> int:

@@ -95,7 +95,7 @@ class Staging:
     def put_plain(self, step: Any, mask: Any) -> bool:
         """Stages a step if it is made of NumPy values that fit, as most are. It raises no error.
 
-        This spares a Python loop a third of its time, which the full checks would take.
+        It needs neither the lock nor signals held back, which a Python loop would pay for per add.
         """
         values, form = jax.tree_util.tree_flatten((step, mask))
         if (known := self._forms.get(form)) is None:
