@@ -1,7 +1,6 @@
 """Checks of scalar arguments, so that every error reads alike."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,19 +11,21 @@ from jaxreplay._config import is_hashable
 INT32_MAX = 2**31 - 1
 
 
+def described(x: Any) -> str:
+    """An array as messages show it, such as `float32[3]`."""
+    return f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else repr(x)
+
+
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as a Python int. It decides shapes, so it cannot be traced."""
     if type(value) is int and minimum <= value <= INT32_MAX:
         return value
     if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{name} must be a Python int, but it is traced. Close over it, or list it in "
-            "jax.jit's static_argnames."
-        )
-    if np.ndim(value) != 0 or not np.issubdtype(np.asarray(value).dtype, np.integer):
+        fix = "Close over it, or list it in jax.jit's static_argnames."
+        raise TypeError(f"{name} must be a Python int, but it is traced. {fix}")
+    if type(value) is not int and (np.ndim(value) or np.asarray(value).dtype.kind not in "iu"):
         hint = f" Write int({value!r})." if isinstance(value, float) and value % 1 == 0 else ""
-        if type(value) is not int:
-            raise TypeError(f"{name} must be an int, got {value!r}.{hint}")
+        raise TypeError(f"{name} must be an int, got {value!r}.{hint}")
     if not minimum <= int(value) <= INT32_MAX:
         raise ValueError(f"{name} must be from {minimum} to {INT32_MAX:,}, got {value}.")
     return int(value)
@@ -56,7 +57,7 @@ def traceable_integer(name: str, value: Any, minimum: int = 1) -> Any:
     if not isinstance(value, jax.core.Tracer):
         return integer(name, value, minimum)
     if value.shape != () or value.dtype.kind not in "iu":
-        raise TypeError(f"{name} must be one integer, got {value.dtype}{list(value.shape)}.")
+        raise TypeError(f"{name} must be one integer, got {described(value)}.")
     return value
 
 
@@ -66,24 +67,26 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
+def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}.")
+    return value
 
 
-def function(name: str, value: Callable[..., Any]) -> None:
+def function(name: str, value: Any) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {value!r}.")
     if not is_hashable(value):
         raise TypeError(f"{name} must be hashable. Wrap it in a plain function.")
+    return value
 
 
-def instance(name: str, value: Any, kind: type, example: str | None = None) -> None:
-    if value is not None and not isinstance(value, kind):
-        wanted = (
-            f"a {kind.__name__.lower()}, such as {example}," if example else f"{kind.__name__}(...)"
-        )
+def instance(name: str, value: Any, kind: type, example: str | None = None) -> Any:
+    if not isinstance(value, kind):
+        noun = kind.__name__
+        wanted = f"a {noun.lower()}, such as {example}," if example else f"{noun}(...)"
         raise TypeError(f"{name} must be {wanted} or None, got {value!r}.")
+    return value
 
 
 def several(name: str, value: Any, kind: type, example: str) -> tuple[Any, ...]:
@@ -93,9 +96,3 @@ def several(name: str, value: Any, kind: type, example: str) -> tuple[Any, ...]:
         if not isinstance(one, kind):
             raise TypeError(f"{name} takes objects such as {example}, got {one!r}.")
     return values
-
-
-def seed(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"seed must be an int, got {value!r}.")
-    return int(value) % 2**64

@@ -9,9 +9,9 @@ import jax
 
 from jaxreplay import _arguments
 from jaxreplay._config import Config, is_hashable
-from jaxreplay._core import inputs
-from jaxreplay._core.program import Parts, Place, Program
-from jaxreplay._core.state import State, empty, require_room
+from jaxreplay._core.program import Program
+from jaxreplay._core.reading import Choice
+from jaxreplay._core.state import Parts, State, empty, require_room
 from jaxreplay._methods import Methods
 from jaxreplay._options.frames import Frames
 from jaxreplay._options.hooks import EpisodeHook
@@ -33,7 +33,7 @@ from jaxreplay._xla import vary_like
 # Slots are int32, with room for a dropped write and a frame more; timesteps must outgrow a ring.
 MAX_SLOTS, MAX_PER_ENV = 2**31 - 2**24, 2**29
 
-_ONE_DEVICE, _UNIFORM = Place(devices=1), Uniform()
+_UNIFORM = Uniform()
 
 
 class Buffer(Config, Methods):
@@ -80,16 +80,13 @@ class Buffer(Config, Methods):
     _is_pytree = False
 
     def __post_init__(self) -> None:
-        self._set(capacity=_arguments.integer("capacity", self.capacity))
-        if self.num_envs is not None:
-            self._set(num_envs=_arguments.integer("num_envs", self.num_envs))
-        if self.return_to_go is not None:
-            gamma = _arguments.traceable_number("return_to_go", self.return_to_go, high=1.0)
-            self._set(return_to_go=gamma)
-        _arguments.instance("priority", self.priority, Priority)
-        _arguments.instance("frames", self.frames, Frames)
-        _arguments.instance("normalize", self.normalize, Normalize)
-        _arguments.instance("sampler", self.sampler, Sampler, "Queue()")
+        self._accept(_arguments.integer, "capacity", "num_envs")
+        self._accept(_arguments.traceable_number, "return_to_go", high=1.0)
+        for name, kind in (("priority", Priority), ("frames", Frames), ("normalize", Normalize)):
+            self._accept(_arguments.instance, name, kind=kind)
+        self._accept(_arguments.instance, "sampler", kind=Sampler, example="Queue()")
+        hook = "EpisodeHook(fn, max_length)"
+        self._accept(_arguments.several, "on_episode_end", kind=EpisodeHook, example=hook)
         if self.priority and self.sampler:
             raise ValueError(
                 "Give priority or sampler, not both: priority=p means sampler=p. To draw by "
@@ -98,10 +95,7 @@ class Buffer(Config, Methods):
         views = _arguments.several("view", self.view, View, "Transitions()")
         if not views:
             raise ValueError("view is empty. Give at least one, such as Steps().")
-        hooks = _arguments.several(
-            "on_episode_end", self.on_episode_end, EpisodeHook, "EpisodeHook(fn, max_length)"
-        )
-        self._set(view=views if len(views) > 1 else views[0], on_episode_end=hooks)
+        vars(self)["view"] = views if len(views) > 1 else views[0]
 
         ring = self._ring
         if ring.capacity > MAX_PER_ENV or ring.slots + ring.num_envs > MAX_SLOTS:
@@ -132,11 +126,11 @@ class Buffer(Config, Methods):
         return vary_like(empty(layout, self._parts), example)
 
     @property
-    def _local(self) -> "Buffer":
+    def _local(self) -> "Buffer":  # type: ignore[override]
         return self
 
-    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
-        return program.fn(_ONE_DEVICE, self._parts, state, *inputs.owned(args), **static)
+    def _launch(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
+        return program.on_one_device(self._parts, state, *args, **static)
 
     @property
     def _ring(self) -> Ring:
@@ -195,19 +189,27 @@ class Buffer(Config, Methods):
                 return f"{view!r} draws what is held whole, but {why}"
         return None
 
-    def _resolve(self, layout: Layout, view: Any, sampler: Any) -> tuple[View, Sampler]:
-        """The view and sampler that a call's `view=` and `sampler=` stand for."""
+    def _resolve(self, layout: Layout, view: Any, sampler: Any, beta: Any) -> Choice:
         view, is_default = (self._views[0], True) if view is None else self._find(layout, view)
         if sampler is None:
-            return view, self._parts.samplers[-1] if is_default else _UNIFORM
-        _arguments.instance("sampler", sampler, Sampler, "Uniform()")
-        if sampler._defines("init"):
+            sampler = self._parts.samplers[-1] if is_default else _UNIFORM
+        elif _arguments.instance("sampler", sampler, Sampler, "Uniform()")._defines("init"):
             raise ValueError(
                 f"{sampler!r} keeps a state, so it cannot be given to one call. Declare it before "
                 f"init: Buffer(..., sampler={sampler!r})."
             )
-        self._check(view, sampler)
-        return view, sampler
+        else:
+            self._check(view, sampler)
+        return Choice(view, sampler, self._beta(sampler, beta))
+
+    def _beta(self, sampler: Sampler, beta: Any) -> Any:
+        own = getattr(sampler, "beta", None)
+        if beta is None:
+            return own
+        if own is None and not hasattr(self._parts.samplers[-1], "beta"):
+            raise ValueError("beta needs Buffer(..., priority=Priority()).")
+        beta = _arguments.traceable_number("beta", beta)
+        return None if own is None else beta
 
     def _find(self, layout: Layout, view: Any) -> tuple[View, bool]:
         """The view to use, and whether it is the default one or stands for it."""
@@ -231,10 +233,8 @@ class Buffer(Config, Methods):
         self._check(view, _UNIFORM)
         view.check(layout.schema.example)
         if layout.settle(view.rule()) not in layout.rules:
-            raise ValueError(
-                f"This state cannot serve {view!r}. Declare it before init: "
-                f"Buffer(..., view={(*views, view)!r})."
-            )
+            fix = f"Declare it before init: Buffer(..., view={(*views, view)!r})."
+            raise ValueError(f"This state cannot serve {view!r}. {fix}")
         return view, False
 
 
@@ -265,19 +265,14 @@ def _layout(buffer: Buffer, given: Schema) -> Layout:
     ring = dataclasses.replace(layout.ring, env_major=bool(runs))
     layout = layout.replace(rules=tuple(dict.fromkeys(rules)), ring=ring)
     if parts.samplers[0]._defines("take") and (ahead := asked[0].lookahead):
-        derives = rules[0].needs_next_obs  # Then the last step of a row needs the one after it.
-        layout = layout.replace(
-            lookahead=MAX_PER_ENV if ahead == "episode" else min(ahead + derives, MAX_PER_ENV)
-        )
+        # Without a recorded next_obs, the last step of a row needs the one after it.
+        ahead = MAX_PER_ENV if ahead == "episode" else ahead + rules[0].needs_next_obs
+        layout = layout.replace(lookahead=min(ahead, MAX_PER_ENV))
 
     for sampler in parts.samplers:
         layout = sampler._arrange(layout)
 
-    def start() -> list[PyTree]:
-        store = Store.zeros(layout)
-        return [part._start(store) for part in parts.all]
-
-    states = jax.eval_shape(start)
+    states = jax.eval_shape(lambda: [part._start(Store.zeros(layout)) for part in parts.all])
     described = [
         f"{part._form if isinstance(part, Sampler) else type(part).__name__}: "
         f"{[(jax.tree_util.keystr(path), x.shape, x.dtype.name) for path, x in leaves]}"

@@ -4,24 +4,25 @@ import dataclasses
 import functools
 import pkgutil
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import numpy as np
+from jax.tree_util import GetAttrKey, register_pytree_with_keys
 
 
+@dataclasses.dataclass
 class _Public:
     """Stands for one of the package's classes, and pickles as its public name."""
 
-    def __init__(self, cls: type) -> None:
-        self._cls = cls
+    cls: type
 
     def __call__(self, **arguments: Any) -> Any:
-        return self._cls(**arguments)
+        return self.cls(**arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"jaxreplay:{self._cls.__name__}",)
+        return pkgutil.resolve_name, (f"jaxreplay:{self.cls.__name__}",)
 
 
 @dataclass_transform(frozen_default=True)
@@ -40,17 +41,18 @@ class Config:
         del cls.__setattr__, cls.__delattr__  # With them, a second `@dataclass` would raise.
         if cls._is_pytree:
             # Unlike `register_dataclass`, this keeps classes with equal fields apart in jit.
-            jax.tree_util.register_pytree_with_keys(
-                cls, cls._flatten_with_keys, cls._unflatten, lambda self: self._flat
-            )
+            register_pytree_with_keys(cls, cls._with_keys, cls._unflatten, lambda self: self._flat)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._names:
             raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
         object.__setattr__(self, name, value)
 
-    def _set(self, **checked: Any) -> None:
-        vars(self).update(checked)
+    def _accept(self, check: Callable[..., Any], *names: str, **limits: Any) -> None:
+        """Checks fields, and keeps what `check` makes of them. A default of `None` may stay."""
+        for name in names:
+            if getattr(self, name) is not None or getattr(type(self), name, 0) is not None:
+                vars(self)[name] = check(name, getattr(self, name), **limits)
 
     @property
     def _names(self) -> list[str]:
@@ -69,16 +71,16 @@ class Config:
                 raise TypeError(f"{name} of {self!r} must be hashable. Use a tuple or an array.")
         return tuple(getattr(self, name) for name in traced), (traced, static)
 
-    def _flatten_with_keys(self) -> tuple[Iterable[Any], tuple[Any, ...]]:
+    def _with_keys(self) -> tuple[Iterable[Any], tuple[Any, ...]]:
         values, form = self._flat
-        return list(zip(map(jax.tree_util.GetAttrKey, form[0]), values, strict=True)), form
+        return list(zip(map(GetAttrKey, form[0]), values, strict=True)), form
 
     @classmethod
     def _unflatten(cls, form: tuple[Any, ...], values: Any) -> Self:
         self = object.__new__(cls)
-        self._set(**dict(form[1]), **dict(zip(form[0], values, strict=True)))
         passed_in = any(isinstance(x, jax.core.Tracer) for x in values)
-        self._set(_flat=(tuple(values), form), _was_passed_in=passed_in)
+        vars(self).update(form[1], **dict(zip(form[0], values, strict=True)))
+        vars(self).update(_flat=(tuple(values), form), _was_passed_in=passed_in)
         return self
 
     def _shown(self, names: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxreplay import _arguments
 from jaxreplay._arrays.random import key_words
 from jaxreplay._core import inputs, reading, stats, writing
 from jaxreplay._core.program import Program
+from jaxreplay._core.reading import Choice
 from jaxreplay._core.state import State, counter_words
 from jaxreplay._core.stats import EpisodeStats, Stats
 from jaxreplay._options.normalize import Normalize
@@ -25,21 +26,22 @@ from jaxreplay._store.layout import Layout
 if TYPE_CHECKING:
     from jaxreplay._buffer import Buffer
 
+T = TypeVar("T")
+
 
 class Methods(abc.ABC):
     """A subclass says how a program is run."""
 
-    @property
-    @abc.abstractmethod
-    def _local(self) -> "Buffer":
-        """The buffer of one device."""
-
-    @property
-    def _devices(self) -> int:
-        return 1
+    _local: "Buffer"
+    """The buffer of one device."""
+    _devices = 1
 
     @abc.abstractmethod
-    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Any: ...
+    def _launch(self, program: Program, state: State, *args: Any, **static: Any) -> Any: ...
+
+    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
+        self._layout(state)
+        return self._launch(program, state, *inputs.owned(args), **static)
 
     @property
     def _envs(self) -> tuple[int, ...]:
@@ -49,10 +51,8 @@ class Methods(abc.ABC):
         share, rest = divmod(size, self._devices)
         if rest:
             nearest = " or ".join(str(n * self._devices) for n in (share, share + 1) if n)
-            raise ValueError(
-                f"{name}={size} does not divide by the {self._devices} devices of the mesh axis. "
-                f"Use {nearest}."
-            )
+            devices = f"the {self._devices} devices of the mesh axis"
+            raise ValueError(f"{name}={size} does not divide by {devices}. Use {nearest}.")
         return share
 
     def _layout(self, state: Any) -> Layout:
@@ -78,37 +78,31 @@ class Methods(abc.ABC):
             )
         return state.layout
 
-    def _choose(
-        self, state: State, view: Any = None, sampler: Any = None, by: str | None = None
-    ) -> tuple[View, Sampler]:
-        view, sampler = self._local._resolve(self._layout(state), view, sampler)
-        if by and view._joins_anchors:
+    def _choose(self, state: State, view: Any, sampler: Any = None, beta: Any = None) -> Choice:
+        return self._local._resolve(self._layout(state), view, sampler, beta)
+
+    def _by_anchor(self, user: str, state: State, view: Any) -> Choice:
+        """For the methods that name each row by its anchor."""
+        choice = self._choose(state, view)
+        if choice.view._joins_anchors:
             raise ValueError(
-                f"{by} does not serve {view!r}, whose rows join many episodes. Use sample, or pass "
-                "view=Steps() or a declared Episodes view."
+                f"{user} does not serve {choice.view!r}, whose rows join many episodes. Use "
+                "sample, or pass view=Steps() or a declared Episodes view."
             )
-        return view, sampler
+        return choice
 
-    def _beta(self, beta: Any, sampler: Sampler) -> Any:
-        """The exponent of the importance weights, if the sampler has them."""
-        own = getattr(sampler, "beta", None)
-        if beta is None:
-            return own
-        if own is None and not hasattr(self._local._parts.samplers[-1], "beta"):
-            raise ValueError("beta needs Buffer(..., priority=Priority()).")
-        beta = _arguments.traceable_number("beta", beta)
-        return None if own is None else beta
+    def _key_and_size(self, key: Any, batch_size: Any) -> tuple[Array, int]:
+        """The key's words, and the rows of each device."""
+        if isinstance(key, int | np.integer) and not isinstance(batch_size, int | np.integer):
+            raise TypeError("key and batch_size are swapped. Give (state, key, batch_size).")
+        key, batch_size = key_words(key), _arguments.integer("batch_size", batch_size)
+        return key, self._per_device("batch_size", batch_size)
 
-    def _priority(self, state: State, user: str) -> None:
-        self._layout(state)
-        if not isinstance(self._local._parts.samplers[-1], Priority):
-            raise ValueError(f"{user} needs Buffer(..., priority=Priority()).")
-
-    def _normalize(self, state: State, user: str) -> Normalize:
-        self._layout(state)
-        if self._local.normalize is None:
-            raise ValueError(f"{user} needs Buffer(..., normalize=Normalize()).")
-        return self._local.normalize
+    def _needs(self, user: str, kind: type[T]) -> T:
+        for part in self._local._parts.all:
+            if isinstance(part, kind):
+                return part
+        raise ValueError(f"{user} needs Buffer(..., {kind.__name__.lower()}={kind.__name__}()).")
 
     def add(self, state: State, step: PyTree, mask: Any = None) -> State:
         """Adds one step per env. It writes in place under a `jit` that donates `state`.
@@ -171,10 +165,9 @@ class Methods(abc.ABC):
             >>> buffer.sample(buffer.add(buffer.init(0), 7), jax.random.key(0), 2).data.tolist()
             [7, 7]
         """
-        key, batch_size = inputs.key_and_size(key, batch_size)
-        view, sampler = self._choose(state, view, sampler)
-        beta, size = self._beta(beta, sampler), self._per_device("batch_size", batch_size)
-        return self._run(reading.sample, state, key, view, sampler, beta, size=size)
+        choice = self._choose(state, view, sampler, beta)
+        key, size = self._key_and_size(key, batch_size)
+        return self._run(reading.sample, state, key, choice, size=size)
 
     def take(
         self, state: State, key: Array, batch_size: int, *, beta: Any = None
@@ -193,10 +186,9 @@ class Methods(abc.ABC):
         """
         if not self._local._parts.samplers[0]._defines("take"):
             return state, self.sample(state, key, batch_size, beta=beta)
-        key, batch_size = inputs.key_and_size(key, batch_size)
-        view, sampler = self._choose(state)
-        beta, size = self._beta(beta, sampler), self._per_device("batch_size", batch_size)
-        changed, batch = self._run(reading.take, state, key, view, beta, size=size)
+        choice = self._choose(state, None, None, beta)
+        key, size = self._key_and_size(key, batch_size)
+        changed, batch = self._run(reading.take, state, key, choice, size=size)
         return state.replace(**changed), batch
 
     def waiting(self, state: State) -> Array:
@@ -207,7 +199,6 @@ class Methods(abc.ABC):
             >>> buffer.waiting(buffer.add(buffer.init(0), [10, 20], mask=[True, False])).tolist()
             [1, 0]
         """
-        self._layout(state)
         if not self._local._parts.samplers[0]._defines("take"):
             raise ValueError("waiting needs Buffer(..., sampler=Queue()).")
         return self._run(reading.waiting, state)
@@ -220,7 +211,7 @@ class Methods(abc.ABC):
             >>> int(buffer.num_anchors(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
             3
         """
-        return self._run(reading.num_anchors, state, rule=self._choose(state, view)[0].rule())
+        return self._run(reading.num_anchors, state, rule=self._choose(state, view).view.rule())
 
     def can_sample(self, state: State, *, view: View | None = None) -> Array:
         """Returns whether the view has an anchor, as a boolean scalar.
@@ -239,7 +230,6 @@ class Methods(abc.ABC):
             >>> int(buffer.size(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
             3
         """
-        self._layout(state)
         return self._run(reading.size, state)
 
     def end_episodes(self, state: State, mask: Any = None, *, terminated: Any = False) -> State:
@@ -259,7 +249,6 @@ class Methods(abc.ABC):
             >>> buffer.contents(state).data.truncated.tolist()
             [True]
         """
-        self._layout(state)
         mask = inputs.optional_mask(mask, self._envs)
         terminated = inputs.one_or_per_env("terminated", terminated, self._envs)
         return self._run(writing.end_episodes, state, mask, terminated)
@@ -276,10 +265,8 @@ class Methods(abc.ABC):
             >>> int(buffer.size(buffer.clear(buffer.add(buffer.init(0), 7))))
             0
         """
-        self._layout(state)
-        return self._run(
-            writing.clear, state, keep_stats=_arguments.boolean("keep_stats", keep_stats)
-        )
+        keep_stats = _arguments.boolean("keep_stats", keep_stats)
+        return self._run(writing.clear, state, keep_stats=keep_stats)
 
     def contents(self, state: State, *, fields: Sequence[str] | None = None) -> Sample[Any]:
         """Returns everything held: leaves `[T, E, ...]`, oldest first, masked beyond each size.
@@ -317,9 +304,8 @@ class Methods(abc.ABC):
             >>> buffer.read(state, StepId(env=[0, 0], step=[0, 2])).mask.tolist()
             [False, True]
         """
-        view, sampler = self._choose(state, view, by="read")
-        id, key = inputs.ids("id", id), None if key is None else key_words(key)
-        return self._run(reading.read, state, id, key, view, sampler, self._beta(None, sampler))
+        choice, key = self._by_anchor("read", state, view), None if key is None else key_words(key)
+        return self._run(reading.read, state, inputs.ids("id", id), key, choice)
 
     def epoch(
         self, state: State, key: Array, batch_size: int, *, view: View | None = None
@@ -333,9 +319,8 @@ class Methods(abc.ABC):
             >>> sorted(batches.data[batches.mask].tolist())
             [10, 11, 12]
         """
-        key, batch_size = inputs.key_and_size(key, batch_size)
-        rule = self._choose(state, view, by="epoch")[0].rule()
-        size = self._per_device("batch_size", batch_size)
+        rule = self._by_anchor("epoch", state, view).view.rule()
+        key, size = self._key_and_size(key, batch_size)
         return self._run(reading.epoch, state, key, rule=rule, size=size)
 
     def shift(self, state: State, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
@@ -350,7 +335,6 @@ class Methods(abc.ABC):
             >>> buffer.shift(state, StepId(env=[0, 0], step=[0, 2]), 1).step.tolist()
             [1, 2]
         """
-        self._layout(state)
         id, offset = inputs.with_offsets(id, "offset", offset)
         return self._run(reading.shift, state, id, offset, clip=_arguments.boolean("clip", clip))
 
@@ -363,7 +347,6 @@ class Methods(abc.ABC):
             >>> buffer.steps_left(state, StepId(env=[0, 0, 0], step=[0, 1, 2])).tolist()
             [-1, 1, 0]
         """
-        self._layout(state)
         return self._run(reading.steps_left, state, inputs.ids("id", id))
 
     def future(
@@ -388,7 +371,6 @@ class Methods(abc.ABC):
             >>> goal.data.tolist(), goal.mask.tolist()
             ([12, 0], [True, False])
         """
-        self._layout(state)
         key, offsets = key_words(key), inputs.with_offsets(id, "min_offset", min_offset)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(min_offset)):
             _arguments.integer("min_offset", np.min(np.asarray(min_offset), initial=0), 0)
@@ -441,11 +423,10 @@ class Methods(abc.ABC):
             >>> buffer.contents(state).probability.tolist()
             [0.25, 0.75]
         """
-        self._priority(state, "update_priorities")
+        self._needs("update_priorities", Priority)
         anchor = inputs.ids("anchor", anchor)
-        return self._run(
-            writing.update_priorities, state, anchor, inputs.priority_values(values, anchor)
-        )
+        values = inputs.priority_values(values, anchor)
+        return self._run(writing.update_priorities, state, anchor, values)
 
     def reset_largest_priority(self, state: State) -> State:
         """Lowers the priority that new anchors get to the largest now held, or to 1 if none is.
@@ -459,7 +440,7 @@ class Methods(abc.ABC):
             >>> buffer.contents(state).probability.tolist()
             [0.5, 0.5]
         """
-        self._priority(state, "reset_largest_priority")
+        self._needs("reset_largest_priority", Priority)
         return self._run(writing.reset_largest_priority, state)
 
     def episode_stats(self, state: State) -> EpisodeStats:
@@ -471,7 +452,6 @@ class Methods(abc.ABC):
             >>> int(buffer.episode_stats(state).running_length)
             5
         """
-        self._layout(state)
         return self._run(stats.episode_stats, state)
 
     def obs_stats(self, state: State) -> tuple[PyTree, PyTree]:
@@ -485,7 +465,7 @@ class Methods(abc.ABC):
             >>> [float(x) for x in buffer.obs_stats(state)]
             [3.0, 2.0]
         """
-        return self._run(reading.obs_stats, state, self._normalize(state, "obs_stats"))
+        return self._run(reading.obs_stats, state, self._needs("obs_stats", Normalize))
 
     def normalize_obs(self, state: State, obs: PyTree) -> PyTree:
         """Normalizes `obs`, with any batch axes, as samples are. Use it when the policy acts.
@@ -496,7 +476,7 @@ class Methods(abc.ABC):
             >>> float(buffer.normalize_obs(state, 7.0))
             2.0
         """
-        normalize = self._normalize(state, "normalize_obs")
+        normalize = self._needs("normalize_obs", Normalize)
         return normalize._apply(self.obs_stats(state), state.layout, inputs.owned(obs))
 
     def stats(self, state: State) -> Stats:
@@ -507,5 +487,4 @@ class Methods(abc.ABC):
             >>> buffer.stats(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).added
             5
         """
-        self._layout(state)
         return stats.summarise(self._run(stats.tally, state), state.nbytes)

@@ -108,15 +108,12 @@ class Sample(NamedTuple, Generic[Data]):
         return self._replace(**jax.tree.map(lambda x: x.swapaxes(0, 1), timed))
 
     def __repr__(self) -> str:
-        lines = [
-            f"  {jax.tree_util.keystr(path)[1:]}: {_describe(leaf)}"
-            for path, leaf in jax.tree.leaves_with_path(self)
-        ]
+        lines = [f"  {name}: {_arguments.described(x)}" for name, x in _named(self).items()]
         return "\n".join(["Sample(", *lines, ")"])
 
 
-def _describe(leaf: Any) -> str:
-    return f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else repr(leaf)
+def _named(sample: Sample) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path)[1:]: x for path, x in jax.tree.leaves_with_path(sample)}
 
 
 def mix(
@@ -152,10 +149,7 @@ def mix(
     sizes = [len(sample.mask) for sample in samples]
     order = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in sizes]), kind="stable")
     source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[order]
-    parts = [
-        part if keep_ids in (i, "all") else map_ids(_invalid, part)
-        for i, part in enumerate(samples)
-    ]
+    parts = [x if keep_ids in (i, "all") else map_ids(_invalid, x) for i, x in enumerate(samples)]
     return jax.tree.map(lambda *xs: jnp.concatenate(xs)[order], *parts), jnp.asarray(source)
 
 
@@ -165,8 +159,7 @@ def _invalid(id: StepId) -> StepId:
 
 def _check_alike(first: Sample, other: Sample, position: int) -> None:
     def rows(sample: Sample) -> dict[str, str]:
-        leaves = jax.tree.leaves_with_path(sample)
-        return {jax.tree_util.keystr(p)[1:]: f"{x.dtype}{list(x.shape[1:])}" for p, x in leaves}
+        return {name: f"{x.dtype}{list(x.shape[1:])}" for name, x in _named(sample).items()}
 
     expected, got = rows(first), rows(other)
     for path in expected | got:

@@ -109,10 +109,14 @@ def moved(id: StepId, offset: Any) -> StepId:
     return StepId(jnp.broadcast_to(id.env, step.shape), step)
 
 
+def around(id: StepId, offset: jax.Array) -> StepId:
+    """Like `moved`, for several offsets from each id, on a last axis."""
+    return moved(StepId(id.env[..., None], id.step[..., None]), offset)
+
+
 def run_from(id: StepId, length: int) -> StepId:
     """`[..., length]` consecutive ids that start at `id`."""
-    offset = jax.lax.broadcasted_iota(jnp.int32, (*id.step.shape, length), id.step.ndim)
-    return moved(StepId(id.env[..., None], id.step[..., None]), offset)
+    return around(id, jax.lax.broadcasted_iota(jnp.int32, (*id.step.shape, length), id.step.ndim))
 
 
 def valid_where(mask: jax.Array, id: StepId) -> StepId:

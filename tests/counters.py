@@ -17,6 +17,4 @@ def with_fields(state, value, *endings):
 def with_counters(state, added):
     """An empty state as if each env had added, and cleared, that many steps."""
     ranks = [f".indexes['{name}'].count" for name in state.store.indexes]
-    return with_fields(
-        state, jnp.uint32(added), ".cursor.count", ".first", ".progress.start", *ranks
-    )
+    return with_fields(state, jnp.uint32(added), ".cursor.count", ".first", ".open_start", *ranks)

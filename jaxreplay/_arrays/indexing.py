@@ -41,6 +41,11 @@ def align(x: Array, like: Array) -> Array:
     return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
 
 
+def select(mask: Array, new: Any, old: Any) -> Any:
+    """`jnp.where` for each leaf, with a `mask` that spans their leading axes."""
+    return jax.tree.map(lambda x, y: jnp.where(align(mask, y), x, y), new, old)
+
+
 def zero_unless(mask: Array, tree: Any) -> Any:
     """Zeros every leaf where `mask`, which spans their leading axes, is false."""
 
@@ -98,6 +103,5 @@ def split(sizes: Array, index: Array) -> tuple[Array, Array]:
 
     if len(sizes) <= 4:
         return search()
-    return shortcut(
-        (sizes == sizes[0]).all(), lambda: divide(index, jnp.maximum(sizes[0], 1)), search
-    )
+    equal = (sizes == sizes[0]).all()
+    return shortcut(equal, lambda: divide(index, jnp.maximum(sizes[0], 1)), search)

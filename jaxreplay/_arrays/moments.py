@@ -23,6 +23,10 @@ class Total(NamedTuple):
     def of(value: Array) -> "Total":
         return Total(value, jnp.zeros_like(value))
 
+    @staticmethod
+    def unstacked(x: Any) -> "Total":
+        return Total(jnp.asarray(x[..., 0]), jnp.asarray(x[..., 1]))
+
     def plus(self, term: Array) -> "Total":
         rough = self.value + term
         added = rough - self.value

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.random import key_words
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._step import PyTree, Step, StepId
-from jaxreplay._store.casting import Leaf, cast, cast_flag, leaf_of
+from jaxreplay._store.casting import Leaf, Shape, cast, cast_flag, leaf_of
 from jaxreplay._store.layout import Layout
 from jaxreplay._store.schema import field_names
 
@@ -21,23 +20,15 @@ def owned(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
 
 
-def key_and_size(key: Any, batch_size: Any) -> tuple[Any, int]:
-    if isinstance(key, int | np.integer) and not isinstance(batch_size, int | np.integer):
-        raise TypeError("key and batch_size are swapped. The order is (state, key, batch_size).")
-    return key_words(key), _arguments.integer("batch_size", batch_size)
-
-
-def steps(
-    layout: Layout, name: str, given: PyTree, mask: Any, leading: tuple[int, ...]
-) -> tuple[Step, Any]:
+def steps(layout: Layout, name: str, given: PyTree, mask: Any, leading: Shape) -> tuple[Step, Any]:
     return layout.given.check(name, given, leading), optional_mask(mask, leading)
 
 
-def optional_mask(mask: Any, leading: tuple[int, ...]) -> Any:
+def optional_mask(mask: Any, leading: Shape) -> Any:
     return None if mask is None else cast_flag("mask", mask, leading)
 
 
-def one_or_per_env(name: str, flag: Any, envs: tuple[int, ...]) -> Any:
+def one_or_per_env(name: str, flag: Any, envs: Shape) -> Any:
     per_env = isinstance(flag, Mapping) or leaf_of(name, flag).shape
     return cast_flag(name, flag, envs if per_env else ()) | np.zeros(envs, bool)
 
@@ -55,7 +46,7 @@ def length_of(layout: Layout, given: PyTree) -> int:
     return len(first) if isinstance(first, list | tuple) or np.ndim(first) else 1
 
 
-def integers(name: str, value: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> Any:
+def integers(name: str, value: Any, dtype: Any, shape: Shape | None = None) -> Any:
     """Integers of any width, as `dtype`."""
     if isinstance(value, jax.Array) and value.dtype == dtype and shape in (None, value.shape):
         return value
@@ -69,9 +60,8 @@ def integers(name: str, value: Any, dtype: Any, shape: tuple[int, ...] | None = 
 
 def ids(name: str, id: Any) -> StepId:
     if not isinstance(id, StepId):
-        raise TypeError(
-            f"{name} must be a StepId, such as a sample's anchor or id; got {type(id).__name__}."
-        )
+        got = type(id).__name__
+        raise TypeError(f"{name} must be a StepId, such as a sample's anchor or id; got {got}.")
     env = integers(f"{name}.env", id.env, np.int32)
     return StepId(env, integers(f"{name}.step", id.step, np.uint32, env.shape))
 

@@ -1,37 +1,27 @@
-"""Programs, and what they need to know of where they run.
+"""Programs: pure functions of a `Call` and checked arguments.
 
-A program is a function of a `Place`, the buffer's `Parts`, a state and checked arguments. It runs
-on one device, or on each device of a mesh with that device's envs.
+A program runs on one device, or on each device of a mesh with that device's envs.
 """
 
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 from jax import Array
 
 from jaxreplay._arrays import random
-from jaxreplay._parts.part import Option, Part
-from jaxreplay._parts.sampler import Sampler
+from jaxreplay._core.state import Parts, State
 from jaxreplay._step import PyTree, StepId
 
 
-class Parts(NamedTuple):
-    options: tuple[Option, ...]
-    samplers: tuple[Sampler, ...]
-    """The default view's sampler, and then the one that it hands drawing on to, if any."""
+@dataclasses.dataclass
+class Call:
+    """What a program works on. Here one device has all the envs; `Shard` overrides every method."""
 
-    @property
-    def all(self) -> tuple[Part, ...]:
-        return (*self.options, *self.samplers)
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """One device with all the envs. `Shard` overrides every method."""
-
+    parts: Parts
+    state: State
     devices: int
 
     def sum(self, x: Array) -> Array:
@@ -67,13 +57,17 @@ if their axis 0 divides evenly."""
 
 
 class Program:
-    def __init__(self, fn: Callable[..., Any], splits: tuple[Split, ...], out: Split) -> None:
-        parameters = inspect.signature(fn).parameters.values()
-        self.static = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        self.fn = jax.jit(fn, static_argnums=0, static_argnames=self.static, inline=True)
-        self.splits, self.out = splits, out
+    def __init__(self, body: Callable[..., Any], splits: tuple[Split, ...], out: Split) -> None:
+        def on_one_device(parts: Parts, state: State, *args: Any, **static: Any) -> Any:
+            return body(Call(parts, state, devices=1), *args, **static)
+
+        on_one_device.__name__ = body.__name__
+        self.body, self.splits, self.out = body, splits, out
+        self.static = inspect.getfullargspec(body).kwonlyargs
+        self.writes = body.__annotations__["return"] is State
+        self.on_one_device = jax.jit(on_one_device, static_argnames=self.static, inline=True)
 
 
 def program(*splits: Split, out: Split = 0) -> Callable[[Callable[..., Any]], Program]:
-    """`splits` has an entry per argument after the state. Keyword-only arguments are static."""
-    return lambda fn: Program(fn, splits, out)
+    """`splits` has an entry per argument after the call. Keyword-only arguments are static."""
+    return lambda body: Program(body, splits, out)

@@ -1,5 +1,6 @@
 """The state of a buffer: its arrays, and a type that remembers their layout."""
 
+import contextlib
 import functools
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,13 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._core import memory
-from jaxreplay._core.program import Parts
-from jaxreplay._parts.part import Part
+from jaxreplay._parts.part import Option, Part
+from jaxreplay._parts.sampler import Sampler
 from jaxreplay._step import PyTree
-from jaxreplay._store import counters
+from jaxreplay._store import bits
 from jaxreplay._store.layout import Layout
 from jaxreplay._store.store import Store
 from jaxreplay._xla import ROW
+
+
+class Parts(NamedTuple):
+    options: tuple[Option, ...]
+    samplers: tuple[Sampler, ...]
+    """The default view's sampler, and then the one that it hands drawing on to, if any."""
+
+    @property
+    def all(self) -> tuple[Part, ...]:
+        return (*self.options, *self.samplers)
 
 
 class _Keyed(NamedTuple):
@@ -103,28 +114,17 @@ class State(_Keyed):
         return _unpickle, (self.layout, self.arrays)
 
     def __repr__(self) -> str:
-        layout, size = self.layout, self.counters
+        layout, words = self.layout, self.counters
         if not all(hasattr(x, "dtype") for x in jax.tree.leaves(self)):
             return f"State({layout.ring.slots:,} steps, with leaves that are not arrays)"
-        known = isinstance(size, np.ndarray) or (
-            isinstance(size, jax.Array)
-            and not isinstance(size, jax.core.Tracer)
-            and not size.is_deleted()
-            and size.is_fully_addressable
-        )
-        shape = (-1, counter_words(layout), layout.ring.num_envs)  # Sizes are the first words.
-        held = f"{np.asarray(size).reshape(shape)[:, 0].sum():,}" if known else "?"
-        envs = size.size // counter_words(layout)
-        leaves = [
-            f"{name}: {leaf}"
-            for key, field in layout.schema.recorded
-            for name, leaf in zip(layout.schema.names(key), field.leaves, strict=True)
-        ]
+        held, envs = "?", words.size // counter_words(layout)
+        with contextlib.suppress(TypeError, RuntimeError):  # They are traced, donated or elsewhere.
+            shape = (-1, counter_words(layout), layout.ring.num_envs)  # Sizes are the first words.
+            held = f"{np.asarray(words).reshape(shape)[:, 0].sum(dtype=np.int64):,}"
+        leaves = [f"{name}: {leaf}" for name, leaf in layout.schema.leaves.items()]
         shown = ", ".join(leaves[:8]) + (f" and {len(leaves) - 8} more" if leaves[8:] else "")
-        return (
-            f"State({held} of {layout.ring.capacity * envs:,} steps, {envs} "
-            f"env{'s' * (envs != 1)}, {self.nbytes:,} bytes; {shown})"
-        )
+        steps = f"{held} of {layout.ring.capacity * envs:,} steps, {envs} env{'s' * (envs != 1)}"
+        return f"State({steps}, {self.nbytes:,} bytes; {shown})"
 
 
 @functools.cache
@@ -139,16 +139,16 @@ def _counter_shapes(layout: Layout) -> Store:
 
 @functools.cache
 def counter_words(layout: Layout) -> int:
-    return len(jax.eval_shape(counters.pack, _counter_shapes(layout)))
+    return len(jax.eval_shape(bits.pack, _counter_shapes(layout)))
 
 
 def _entries(store: Store) -> dict[str, Any]:
-    return {"counters": counters.pack(store.replace(tables={})), "tables": store.tables}
+    return {"counters": bits.pack(store.replace(tables={})), "tables": store.tables}
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _unpack(words: jax.Array, layout: Layout) -> Store:
-    return counters.unpack(words, _counter_shapes(layout))
+    return bits.unpack(words, _counter_shapes(layout))
 
 
 _MIGRATE = (
@@ -170,12 +170,10 @@ def __getattr__(name: str) -> Any:
 def require_room(layout: Layout, parts: Parts, device: jax.Device | None = None) -> None:
     """Refuses a state that the device cannot hold, unless it is only being traced."""
     if not isinstance(probe := jax.device_put(0), jax.core.Tracer):
-        memory.require(
-            device or min(probe.sharding.addressable_devices, key=lambda device: device.id),
-            empty.eval_shape(layout, parts).nbytes,
-            f"A store of {layout.ring.slots:,} steps",
-            "Lower capacity, store each observation once with Frames, or use narrower dtypes.",
-        )
+        device = device or min(probe.sharding.addressable_devices, key=lambda device: device.id)
+        what, needed = f"A store of {layout.ring.slots:,} steps", empty.eval_shape(layout, parts)
+        fix = "Lower capacity, store each observation once with Frames, or use narrower dtypes."
+        memory.require(device, needed.nbytes, what, fix)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._arrays.indexing import count, iota
-from jaxreplay._core.program import Parts, Place, program
-from jaxreplay._core.state import State
+from jaxreplay._core.program import Call, program
 from jaxreplay._step import StepId, valid_where
-from jaxreplay._store.store import TERMINATED, TRUNCATED
+from jaxreplay._store.store import flags_of
 
 _BINS = 50
 
@@ -90,51 +89,50 @@ class Stats:
 
 
 @program()
-def episode_stats(place: Place, parts: Parts, state: State) -> EpisodeStats:
-    store = state.store
+def episode_stats(call: Call) -> EpisodeStats:
+    store = call.state.store
     progress, held, newest = store.progress, store.size > 0, store.ago(jnp.ones_like(store.size))
-    finished = (progress.count > 0) | (progress.last.length > 0)
+    finished = (progress.episodes > 0) | (progress.last_length > 0)
     stats = EpisodeStats(
-        newest=place.outward(valid_where(held, newest)),
+        newest=call.outward(valid_where(held, newest)),
         ended=held & ~progress.is_open,
-        count=progress.count,
-        episode_return=progress.last.episode_return,
-        length=progress.last.length,
-        start=place.outward(valid_where(finished, StepId(newest.env, progress.last.start))),
+        count=progress.episodes,
+        episode_return=progress.last_return,
+        length=progress.last_length,
+        start=call.outward(valid_where(finished, StepId(newest.env, progress.last_start))),
         running_return=progress.running_return.value,
         running_length=progress.running_length,
     )
-    return stats if state.layout.env_axis else jax.tree.map(lambda x: x[0], stats)
+    return store.layout.without_env_axis(stats)
 
 
 @program(out=None)
-def tally(place: Place, parts: Parts, state: State) -> dict[str, Any]:
+def tally(call: Call) -> dict[str, Any]:
     """What `Stats` is made from. Most are arrays whose sums are its fields."""
-    store, ring = state.store, state.layout.ring
-    ago = iota((ring.capacity, ring.num_envs)) + 1
-    step = store.read(store.ago(ago), ["timestep", "end", "reward"], bulk=True)
+    store = call.state.store.replace(bulk=True)
+    ago = iota((store.layout.ring.capacity, len(store.size))) + 1
+    step = store.read(store.ago(ago), ["timestep", "end", "reward"])
     held, finished = ago <= store.size[None], ago > store.open_steps[None]
+    terminated, truncated = flags_of(step["end"])
     tallies = {
         "size": store.size,
         "added": store.cursor.count,
         "wraps": store.wraps,
         "episodes": count(held & finished & (step["timestep"] == 0), 0),
-        "terminations": count(held & (step["end"] == TERMINATED), 0),
-        "truncations": count(held & (step["end"] == TRUNCATED), 0),
+        "terminations": count(held & terminated, 0),
+        "truncations": count(held & truncated, 0),
         "held": held.T,
         "reward": step["reward"].swapaxes(0, 1) if "reward" in step else None,
     }
-    for part in parts.all:
-        tallies |= part._counts(state.own(part))
-    return place.join(tallies)
+    for part in call.parts.all:
+        tallies |= part._counts(call.state.own(part))
+    return call.join(tallies)
 
 
 def summarise(tallies: dict[str, Any], nbytes: int) -> Stats:
     if isinstance(tallies["size"], jax.core.Tracer):
-        raise TypeError(
-            "stats gives Python values, so it runs on the host only. Call it outside jit, or use "
-            "size and episode_stats."
-        )
+        fix = "Call it outside jit, or use size and episode_stats."
+        raise TypeError(f"stats gives Python values, so it runs on the host only. {fix}")
     tallies = jax.device_get(tallies)
     held, reward = tallies.pop("held"), tallies.pop("reward")
     sums = {name: int(x.sum(dtype=np.int64)) for name, x in tallies.items()}

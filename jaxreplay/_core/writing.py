@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jaxreplay._arrays.indexing import count, iota, running_sum, take
 from jaxreplay._core import memory
-from jaxreplay._core.program import Parts, Place, program
-from jaxreplay._core.state import State
+from jaxreplay._core.program import Call, program
+from jaxreplay._core.state import Parts, State
 from jaxreplay._parts.part import Write
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import anchors
@@ -20,6 +20,9 @@ from jaxreplay._xla import after, as_bits, from_bits, vary_like
 
 # `extend` writes blocks of about this size, which bounds its scratch memory.
 _BLOCK_BYTES = 2**21
+
+_Cut = tuple[Array, Array] | None
+"""The arguments of `Store.cut`, if there is one to make."""
 
 
 def _ended(parts: Parts, store: Store, episode: Array) -> Store:
@@ -37,9 +40,7 @@ def catch_up(parts: Parts, state: State, store: Store, write: Write) -> tuple[St
     return state, store
 
 
-def _advance(
-    parts: Parts, state: State, cut: tuple[Array, Array] | None, steps: Step | None, added: Array
-) -> State:
+def _advance(parts: Parts, state: State, cut: _Cut, steps: Step | None, added: Array) -> State:
     """Every write: cuts episodes, appends `added[e]` of `[T, E]` steps, and tells the parts."""
     old = store = state.store
     if cut is not None:
@@ -58,8 +59,8 @@ def _advance(
             span, now = Anchors(old)._span, Anchors(store)
             given = jax.tree.map(lambda x: x[0], steps), cut  # A sample may have led to them.
             span = span._replace(count=after(span.count, given, axes=1))
-            new = sampler.observe(own, now, anchors.change(span, after_cut, now, length))
-            state = state.with_own(sampler, sampler._checked("observe", own, new))
+            change = anchors.change(span, after_cut, now, length)
+            state = state.with_own(sampler, sampler._observed(own, now, change))
     return state.replace(store)
 
 
@@ -70,23 +71,16 @@ def _append(parts: Parts, state: State, steps: Step, added: Array) -> State:
     return _advance(parts, state, (mask, jnp.zeros_like(mask)), steps, added)
 
 
-def _with_env_axis(state: State, tree: Any, axis: int) -> Any:
-    tree = jax.tree.map(jnp.asarray, tree)  # With jit disabled, they may be NumPy's.
-    if state.layout.env_axis:
-        return tree
-    return jax.tree.map(lambda x: jnp.expand_dims(x, axis), tree)
-
-
 @program(0, 0)
-def add(place: Place, parts: Parts, state: State, step: Step, mask: Array | None) -> State:
-    step, mask = _with_env_axis(state, (step, mask), 0)
-    added = jnp.ones_like(state.store.size) if mask is None else mask.astype(jnp.int32)
-    return _append(parts, state, jax.tree.map(lambda x: x[None], step), added)
+def add(call: Call, step: Step, mask: Array | None) -> State:
+    step, mask = call.state.layout.with_env_axis((step, mask))
+    added = jnp.ones_like(call.state.store.size) if mask is None else mask.astype(jnp.int32)
+    return _append(call.parts, call.state, jax.tree.map(lambda x: x[None], step), added)
 
 
 @program(1, 1)
-def extend(place: Place, parts: Parts, state: State, steps: Step, mask: Array | None) -> State:
-    steps, mask = _with_env_axis(state, (steps, mask), 1)
+def extend(call: Call, steps: Step, mask: Array | None) -> State:
+    state, (steps, mask) = call.state, call.state.layout.with_env_axis((steps, mask), 1)
     length, num_envs = jax.tree.leaves(steps)[0].shape[:2]
     if length == 0:
         return state
@@ -112,7 +106,7 @@ def extend(place: Place, parts: Parts, state: State, steps: Step, mask: Array | 
         else:
             part = bits if blocks == 1 else jax.tree.map(lambda x: take(x, t), bits)
         added = jnp.clip(total - start, 0, block)
-        return _append(parts, state, from_bits(part, steps), added)
+        return _append(call.parts, state, from_bits(part, steps), added)
 
     if blocks == 1:
         return write(0, state)
@@ -120,26 +114,24 @@ def extend(place: Place, parts: Parts, state: State, steps: Step, mask: Array | 
 
 
 @program(0, 0)
-def end_episodes(
-    place: Place, parts: Parts, state: State, mask: Array | None, terminated: Array
-) -> State:
-    mask, terminated = _with_env_axis(state, (mask, terminated), 0)
+def end_episodes(call: Call, mask: Array | None, terminated: Array) -> State:
+    mask, terminated = call.state.layout.with_env_axis((mask, terminated))
     cut = jnp.ones_like(terminated) if mask is None else mask, terminated
-    return _advance(parts, state, cut, None, jnp.zeros_like(state.store.size))
+    return _advance(call.parts, call.state, cut, None, jnp.zeros_like(call.state.store.size))
 
 
 @program()
-def clear(place: Place, parts: Parts, state: State, *, keep_stats: bool) -> State:
-    store = anchors.refresh(state.store.clear())
+def clear(call: Call, *, keep_stats: bool) -> State:
+    state, store = call.state, anchors.refresh(call.state.store.clear())
     if not keep_stats:
         store = store.replace(progress=store.progress.without_stats())
-    for part in parts.all:
+    for part in call.parts.all:
         state = state.with_own(part, part._clear(state.own(part), store, keep_stats))
     return state.replace(store)
 
 
 @program("as ids", "as ids")
-def write(place: Place, parts: Parts, state: State, id: StepId, values: dict[str, Any]) -> State:
+def write(call: Call, id: StepId, values: dict[str, Any]) -> State:
     def update(state: State, id: StepId, values: dict[str, Any]) -> State:
         store = state.store
         held = store.holds(id).ravel()
@@ -149,24 +141,23 @@ def write(place: Place, parts: Parts, state: State, id: StepId, values: dict[str
         is_last = jnp.ones_like(held).at[order[:-1]].set(slot[:-1] != slot[1:], unique_indices=True)
         return state.replace(store.overwrite(id, (held & is_last).reshape(id.env.shape), values))
 
-    state = place.tell(update, state, id, values)
+    state = call.tell(update, call.state, id, values)
     return state.replace(writes=state.entries["writes"] + 1) if state.layout.schema.plain else state
 
 
 @program("as ids", "as ids")
-def update_priorities(
-    place: Place, parts: Parts, state: State, anchor: StepId, values: Array
-) -> State:
-    sampler: Any = parts.samplers[-1]
+def update_priorities(call: Call, anchor: StepId, values: Array) -> State:
+    sampler: Any = call.parts.samplers[-1]
 
     def update(own: Any, anchor: StepId, values: Array) -> Any:
-        return sampler._update(own, state.store, *jax.tree.map(jnp.ravel, (anchor, values)))
+        return sampler._update(own, call.state.store, *jax.tree.map(jnp.ravel, (anchor, values)))
 
-    own = place.tell(update, state.own(sampler), anchor, values)
-    return state.with_own(sampler, sampler._agree(own, place.max, reset=False))
+    own = call.tell(update, call.state.own(sampler), anchor, values)
+    return call.state.with_own(sampler, sampler._agree(own, call.max, reset=False))
 
 
 @program()
-def reset_largest_priority(place: Place, parts: Parts, state: State) -> State:
-    sampler: Any = parts.samplers[-1]
-    return state.with_own(sampler, sampler._agree(state.own(sampler), place.max, reset=True))
+def reset_largest_priority(call: Call) -> State:
+    sampler: Any = call.parts.samplers[-1]
+    own = sampler._agree(call.state.own(sampler), call.max, reset=True)
+    return call.state.with_own(sampler, own)

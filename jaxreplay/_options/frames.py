@@ -6,13 +6,9 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import keystr
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import (
-    blank_unless,
-    iota,
-)
+from jaxreplay._arrays.indexing import blank_unless, iota
 from jaxreplay._parts.part import Option
 from jaxreplay._step import PyTree, Step
 from jaxreplay._store.casting import Leaf
@@ -50,13 +46,10 @@ class Frames(Option):
 
     def __post_init__(self) -> None:
         _arguments.choice("pad", self.pad, ("repeat", "zero", None))
-        self._set(
-            axis=_arguments.integer("axis", self.axis, -32),
-            stacked_input=_arguments.boolean("stacked_input", self.stacked_input),
-        )
-        if self.stack is not None:
-            self._set(stack=_arguments.integer("stack", self.stack))
-        elif self.stacked_input or self.axis != 0 or self.pad != "repeat":
+        self._accept(_arguments.integer, "stack")
+        self._accept(_arguments.integer, "axis", minimum=-32)
+        self._accept(_arguments.boolean, "stacked_input")
+        if self.stack is None and (self.stacked_input or self.axis != 0 or self.pad != "repeat"):
             raise ValueError("pad, axis and stacked_input describe a stack. Give stack too.")
 
     @property
@@ -70,12 +63,12 @@ class Frames(Option):
     def _arrange(self, layout: Layout) -> Layout:
         layout.given.require("Frames", "obs")
         obs, leaves = layout.given.fields["obs"], []
-        for path, leaf in zip(obs.paths, obs.leaves, strict=True):
+        for at, leaf in zip(obs.suffixes, obs.leaves, strict=True):
             shape, ndim = list(leaf.shape), len(leaf.shape) + (not self.stacked_input)
             fits = -ndim <= self.axis < ndim
             if not fits or (self.stacked_input and shape.pop(self.axis) != self.stack):
                 raise ValueError(
-                    f"example.obs{keystr(path)} is {leaf}, which does not fit {self!r}. Set axis "
+                    f"example.obs{at} is {leaf}, which does not fit {self!r}. Set axis "
                     "and stack to the position and size of the stack's axis."
                 )
             leaves.append(Leaf(tuple(shape), leaf.dtype))
@@ -108,13 +101,11 @@ class Frames(Option):
     def _present(self, own: None, layout: Layout, obs: PyTree, timestep: Array) -> PyTree:
         if self.stack is None:
             return obs
-        axes = timestep.ndim
+        at = timestep.ndim  # Where the reader has put the stack.
         if self.pad == "zero":
             back = self._history - iota((*timestep.shape, self.stack), -1)
             obs = blank_unless(back <= timestep[..., None], obs)
-        return jax.tree.map(
-            lambda x: jnp.moveaxis(x, axes, self._stack_axis(x.ndim - axes - 1)), obs
-        )
+        return jax.tree.map(lambda x: jnp.moveaxis(x, at, self._stack_axis(x.ndim - at - 1)), obs)
 
 
 def _with_obs(schema: Schema, leaves: list[Leaf]) -> Schema:

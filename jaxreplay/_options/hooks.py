@@ -47,35 +47,20 @@ class EpisodeHook(Option):
     max_length: int
 
     def __post_init__(self) -> None:
-        _arguments.function("fn", self.fn)
-        self._set(max_length=_arguments.integer("max_length", self.max_length))
+        self._accept(_arguments.function, "fn")
+        self._accept(_arguments.integer, "max_length")
 
     def _changes(self, schema: Schema, steps: Step, mask: Array) -> dict[str, Any]:
         """The leaves that `fn` gives new values, with `None` for the others."""
-        name, before = f"{self!r}'s result", jax.tree.map(lambda x: x, steps)
-        result = schema.check(name, self.fn(steps, mask), mask.shape)
-        return {
-            field: [
-                None if new is old else new
-                for old, new in zip(
-                    *(jax.tree.leaves(getattr(s, field)) for s in (before, result)), strict=True
-                )
-            ]
-            for field in WRITABLE
-            if field in schema.fields
-        }
+        old = {n: jax.tree.leaves(getattr(steps, n)) for n in WRITABLE if n in schema.fields}
+        result = schema.check(f"{self!r}'s result", self.fn(steps, mask), mask.shape)
+        pairs = {n: zip(jax.tree.leaves(getattr(result, n)), old[n], strict=True) for n in old}
+        return {n: [None if new is was else new for new, was in pairs[n]] for n in old}
 
     def _arrange(self, layout: Layout) -> Layout:
-        schema = layout.schema
-        schema.require("on_episode_end", "obs")
-
-        def trace() -> None:
-            mask = jnp.zeros(self.max_length, bool)
-            fields = {name: field.zeros(mask.shape) for name, field in schema.recorded}
-            flags = dict.fromkeys({"terminated", "truncated", *schema.required_flags}, mask)
-            self._changes(schema, Step(**fields, **flags), mask)
-
-        jax.eval_shape(trace)  # So that a wrong `fn` fails at `init`.
+        layout.schema.require("on_episode_end", "obs")
+        store = jax.eval_shape(lambda: Store.zeros(layout))
+        jax.eval_shape(self._on_episode_end, store, store.size)  # So that a wrong `fn` fails now.
         # Step by step, so that it sees its episode before later steps overwrite it.
         return layout.replace(finished_only=True, longest_write=1)
 
@@ -84,7 +69,7 @@ class EpisodeHook(Option):
         first = store.ago(steps).step
 
         def visit(sheets: Sheets, env: Array, _: Array, live: Array) -> Sheets:
-            now = store.with_steps(sheets)
+            now = store.with_sheets(sheets)
             id = run_from(StepId(env, take(first, env)), self.max_length)
             mask = iota(id.env.shape, 1) < take(steps, env)[:, None]
             episodes = zero_unless(mask, Reader(now).at(id, raw=True).data)
@@ -94,4 +79,4 @@ class EpisodeHook(Option):
         chunk = max(1, min(len(steps), _STEPS_AT_ONCE // self.max_length))
         ended = (steps > 0).astype(jnp.int32)
         sheets, done = for_each_item(ended, chunk, visit, store.tables["steps"])
-        return store.with_steps(sheets).replace(size=after(store.size, done))
+        return store.with_sheets(sheets).replace(size=after(store.size, done))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxreplay._arrays.moments import Moments, Total
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._parts.part import Option, Saved, Write
 from jaxreplay._step import PyTree
-from jaxreplay._store.casting import Leaf, is_float
+from jaxreplay._store.casting import Leaf, Shape, is_float
 from jaxreplay._store.layout import Layout
 from jaxreplay._store.store import Store
 
@@ -51,12 +51,12 @@ class Normalize(Option):
     skip: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        self._set(min_std=_arguments.number("min_std", self.min_std))
-        self._set(skip=_arguments.several("skip", self.skip, str, '"legal"'))
+        self._accept(_arguments.number, "min_std")
+        self._accept(_arguments.several, "skip", kind=str, example='"legal"')
         if self.min_std == 0:
             raise ValueError("min_std must be above 0, or a constant observation divides by zero.")
         if self.max_std != math.inf:
-            self._set(max_std=_arguments.number("max_std", self.max_std, low=self.min_std))
+            self._accept(_arguments.number, "max_std", low=self.min_std)
 
     def _chosen(self, layout: Layout) -> list[bool]:
         """For each leaf of `obs`, whether it is normalized."""
@@ -74,20 +74,15 @@ class Normalize(Option):
         layout.schema.require("normalize", "obs")
         if not any(self._chosen(layout)):
             obs = jax.tree.map(str, layout.schema.fields["obs"].tree)
-            raise ValueError(
-                f"normalize changes float leaves only, but obs is {obs}"
-                f"{', and skip has the floats' if self.skip else ''}. Give init a float example, "
-                "or drop normalize."
-            )
+            why = f"obs is {obs}{', and skip has the floats' if self.skip else ''}"
+            fix = "Give init a float example, or drop normalize."
+            raise ValueError(f"normalize changes float leaves only, but {why}. {fix}")
         return layout
 
     def _start(self, store: Store) -> Statistics:
-        leaves = zip(
-            store.layout.schema.fields["obs"].leaves, self._chosen(store.layout), strict=True
-        )
-        moments = [
-            Moments.zeros(x.shape, float_dtype(x)) if chosen else None for x, chosen in leaves
-        ]
+        layout = store.layout
+        leaves = zip(layout.schema.fields["obs"].leaves, self._chosen(layout), strict=True)
+        moments = [Moments.zeros(x.shape, float_dtype(x)) if used else None for x, used in leaves]
         return Statistics(tuple(moments), jnp.zeros(1, jnp.uint32))
 
     def _on_write(self, own: Statistics, store: Store, write: Write) -> tuple[Statistics, Store]:
@@ -125,21 +120,18 @@ class Normalize(Option):
 
     def _apply(self, stats: tuple[PyTree, PyTree], layout: Layout, obs: PyTree) -> PyTree:
         """Normalizes frames or stacks of them, behind any batch axes."""
-        field, leaves = layout.schema.fields["obs"], []
-        for name, leaf, chosen, x, mean, std in zip(
-            layout.schema.names("obs"),
-            field.leaves,
-            self._chosen(layout),
-            field.flatten("obs", obs),
-            *map(jax.tree.leaves, stats),
-            strict=True,
-        ):
-            if chosen:
-                x = jnp.asarray(x, mean.dtype)
-                shape = _shape_against(name, x.shape, leaf, layout)
-                x = ((x - mean.reshape(shape)) / std.reshape(shape)).astype(leaf.dtype)
-            leaves.append(x)
-        return field.treedef.unflatten(leaves)
+
+        def scaled(name: str, leaf: Leaf, chosen: bool, x: Any, mean: Array, std: Array) -> Array:
+            if not chosen:
+                return x
+            x = jnp.asarray(x, mean.dtype)
+            shape = _shape_against(name, x.shape, leaf, layout)
+            return ((x - mean.reshape(shape)) / std.reshape(shape)).astype(leaf.dtype)
+
+        field = layout.schema.fields["obs"]
+        known = layout.schema.names("obs"), field.leaves, self._chosen(layout)
+        arrays = field.flatten("obs", obs), *map(jax.tree.leaves, stats)
+        return field.treedef.unflatten(map(scaled, *known, *arrays))
 
     def _clear(self, own: Statistics, store: Store, keep_stats: bool) -> Statistics:
         return own if keep_stats else self._start(store)
@@ -158,24 +150,19 @@ class Normalize(Option):
         def restored(name: str, held: Moments | None) -> Moments | None:
             if held is None or f"count:{name}" not in saved.totals:
                 return held
-            parts = (jnp.asarray(saved.totals[f"{part}:{name}"]) for part in Moments._fields)
-            moments = Moments(*(Total(x[..., 0], x[..., 1]) for x in parts))
+            moments = Moments(*(Total.unstacked(saved.totals[f"{x}:{name}"]) for x in held._fields))
             if len(moments.count.value) > 1:
                 moments = moments.pooled(lambda x: x.sum(0, keepdims=True))
             # A save of version 1 may have taken in a NaN. Those of the steps held serve then.
-            sound = (
-                np.isfinite(moments.mean.value).all() and not np.isnan(moments.squares.value).any()
-            )
-            return moments if sound else held
+            mean, squares = moments.mean.value, moments.squares.value
+            return moments if np.isfinite(mean).all() and not np.isnan(squares).any() else held
 
         ignored = saved.totals.get("ignored_observations", own.ignored)
         moments = tuple(map(restored, store.layout.schema.names("obs"), own.moments))
         return Statistics(moments, jnp.asarray(ignored).sum(keepdims=True, dtype=jnp.uint32))
 
 
-def _shape_against(
-    name: str, shape: tuple[int, ...], leaf: Leaf, layout: Layout
-) -> tuple[int, ...]:
+def _shape_against(name: str, shape: Shape, leaf: Leaf, layout: Layout) -> Shape:
     """The shape in which one frame's statistics broadcast against `shape`."""
     candidates = [(leaf.shape, leaf.shape)]
     if layout.stack:

@@ -39,13 +39,11 @@ class ReturnToGo(Option):
         They are walked newest first, one env after another; each env's run starts at an episode's
         end, which stops the sum from leaking between them.
         """
-        leaf = store.layout.table.fields["return_to_go"].leaves[0]
+        leaf = store.layout.columns["return_to_go"].leaves[0]
         decay, newest = jnp.asarray(self.decay, leaf.dtype), store.ago(store.open_steps + 1).step
 
-        def visit(
-            carry: tuple[Sheets, Array], env: Array, back: Array, live: Array
-        ) -> tuple[Sheets, Array]:
-            now, id = store.with_steps(carry[0]), StepId(env, take(newest, env) - unsigned(back))
+        def visit(carry: Any, env: Array, back: Array, live: Array) -> tuple[Sheets, Array]:
+            now, id = store.with_sheets(carry[0]), StepId(env, take(newest, env) - unsigned(back))
             step = now.read(id, ["end", "reward", "continuation"])
             kept = step.get("continuation", jnp.ones_like(live)).astype(leaf.dtype)
             reward = spread(step["reward"].astype(leaf.dtype), kept, 1)
@@ -58,4 +56,4 @@ class ReturnToGo(Option):
         start = (store.tables["steps"], jnp.zeros(leaf.shape, leaf.dtype))
         chunk = min(max(write.live.size, 64), _MOST_AT_ONCE)
         (sheets, _), _ = for_each_item(steps, chunk, visit, start)
-        return None, store.with_steps(sheets)
+        return None, store.with_sheets(sheets)

@@ -1,7 +1,7 @@
 """Reading steps by id, in a straight line: gather, edit, stack, normalize."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,15 +10,14 @@ from jax import Array
 
 from jaxreplay import _arguments, _xla
 from jaxreplay._arrays import random
-from jaxreplay._arrays.indexing import align, bisect, iota, signed, take, unsigned
+from jaxreplay._arrays.indexing import bisect, iota, select, signed, take, unsigned
 from jaxreplay._parts.part import Option
 from jaxreplay._sample import Rows
-from jaxreplay._step import PyTree, Step, StepId, moved, run_from, valid_where
+from jaxreplay._step import PyTree, Step, StepId, around, moved, run_from, valid_where
 from jaxreplay._store.anchors import Anchors
 from jaxreplay._store.rule import WHOLE_EPISODES
-from jaxreplay._store.store import TERMINATED, TRUNCATED, Store
-
-_OBSERVATIONS = ("obs", "next_obs")
+from jaxreplay._store.store import Store, flags_of
+from jaxreplay._store.table import Columns
 
 
 class Reader:
@@ -33,13 +32,10 @@ class Reader:
         store: Store,
         options: Sequence[tuple[Option, PyTree]] = (),
         anchors: Anchors | None = None,
-        keys: Callable[[], Array] | None = None,
-        *,
-        bulk: bool = False,
+        keys: Iterable[Array] = (),
     ) -> None:
         self._store, self._layout, self._options = store, store.layout, options
-        self._anchors, self._keys, self._bulk = anchors, keys, bulk
-        self._reads = _xla.Reads()
+        self._anchors, self._keys, self._reads = anchors, iter(keys), _xla.Reads()
 
     @property
     def example(self) -> PyTree:
@@ -53,8 +49,7 @@ class Reader:
 
     def key(self) -> Array:
         """A new PRNG key at each call. `Buffer.read` then needs its `key=`."""
-        assert self._keys
-        return self._keys()
+        return next(self._keys)
 
     def at(
         self,
@@ -81,9 +76,7 @@ class Reader:
         names = list(layout.schema.fields if fields is None or layout.schema.plain else fields)
         for name in names:
             _arguments.choice("Each of fields", name, Step._fields)
-        observed = [
-            name for name in _OBSERVATIONS if name in names and name in layout.schema.fields
-        ]
+        observed = [n for n in ("obs", "next_obs") if n in names and n in layout.schema.fields]
         stacks = layout.stack is not None and not raw
         wanted = [name for name in names if not (stacks and name in observed)]
         found = self._gather(id, [*wanted, "frame", "return_to_go", "end"])
@@ -98,7 +91,7 @@ class Reader:
                 obs = option._present(own, layout, obs, position)
             found[name] = obs
 
-        found |= {"terminated": found["end"] == TERMINATED, "truncated": found["end"] == TRUNCATED}
+        found["terminated"], found["truncated"] = flags_of(found["end"])
         if "first" in layout.schema.required_flags:
             found["first"] = timestep == 0
         step = Step(**{name: found.get(name) for name in Step._fields})
@@ -171,10 +164,8 @@ class Reader:
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> StepId:
         """More of the view's anchors, drawn uniformly; if sharded, from this device's envs."""
-        assert self._anchors
-        return valid_where(
-            self._anchors.count.any(), self._anchors.id(*self._anchors.draw(key, shape))
-        )
+        anchors = self._anchors or Anchors(self._store)
+        return valid_where(anchors.count.any(), anchors.id(*anchors.draw(key, shape)))
 
     def draw_episodes(self, key: Array, shape: tuple[int, ...]) -> tuple[StepId, Array]:
         """Like `draw`, for whole episodes: their first steps, and their lengths, or 0 if invalid.
@@ -190,26 +181,21 @@ class Reader:
         steps = signed(_start_of(starts, env, rank + 1) - start.step)
         return valid_where(some, start), jnp.where(some, steps, 0)
 
-    def _gather(self, id: StepId, names: Sequence[str] = ()) -> dict[str, Any]:
-        found = self._store.read(id, [*names, "timestep"], bulk=self._bulk)
+    def _gather(self, id: StepId, names: Sequence[str] = ()) -> Columns:
+        found = self._store.read(id, [*names, "timestep"])
         self._reads.note(found["timestep"])
         return found
 
-    def _frames(
-        self, id: StepId, found: dict[str, Any], name: str, position: Array | None
-    ) -> PyTree:
+    def _frames(self, id: StepId, found: Columns, name: str, position: Array | None) -> PyTree:
         """The stored `obs` or `next_obs`; with their `position` in the episode, `[..., stack]`."""
-        layout, shared = self._layout, self._store.frames
-        if shared is not None:
+        layout = self._layout
+        if layout.shares_frames:
             id = StepId(id.env, found["frame"] + int(name == "next_obs"))
         if position is not None:
             back = layout.history - iota((*position.shape, layout.history + 1), -1)
-            back = jnp.minimum(back, position[..., None])
-            id = moved(StepId(id.env[..., None], id.step[..., None]), -back)
-        if shared is not None:
-            return layout.frame_ring.read(
-                shared, self._store.tables["frames"], *id, bulk=self._bulk
-            )
+            id = around(id, -jnp.minimum(back, position[..., None]))
+        if layout.shares_frames:
+            return self._store.frame(*id)
         return (found if position is None else self._gather(id, [name]))[name]
 
     def _drawable(self, id: StepId, timestep: Array) -> Array:
@@ -237,12 +223,10 @@ def _checked(id: Any) -> StepId:
     return id
 
 
-def _edited(
-    obs: PyTree, entries: Mapping[str, PyTree], where: Array | None, axes: int, stacks: bool
-) -> PyTree:
+def _edited(obs: PyTree, entries: PyTree, where: Array | None, axes: int, stacks: bool) -> PyTree:
     def pick(new: Array, old: Array) -> Array:
         new = jnp.broadcast_to(jnp.expand_dims(new, axes) if stacks else new, old.shape)
-        return new if where is None else jnp.where(align(where, old), new, old)
+        return new if where is None else select(where, new, old)
 
     new = {key: jax.tree.map(pick, value, obs[key]) for key, value in entries.items()}
     if not hasattr(obs, "update"):

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import keystr
 
+from jaxreplay._arguments import described
 from jaxreplay._arrays.indexing import zero_unless
 from jaxreplay._parts.part import Part, Saved
 from jaxreplay._step import PyTree
-from jaxreplay._store.anchors import Anchors, Change
+from jaxreplay._store.anchors import Anchors, Change, EnvAndAge
+from jaxreplay._store.casting import Leaf
 from jaxreplay._store.layout import Layout
 from jaxreplay._store.store import Store
 
@@ -61,7 +63,7 @@ class Sampler(Part):
         """The sum of `mass` over all anchors, as a scalar."""
         return anchors.count.sum(dtype=jnp.int32).astype(jnp.float32)
 
-    def draw(self, state: PyTree, anchors: Anchors, key: Array, size: int) -> tuple[Array, Array]:
+    def draw(self, state: PyTree, anchors: Anchors, key: Array, size: int) -> EnvAndAge:
         """The `[size]` `env` and `age` of independent draws. One that is no anchor is masked."""
         return anchors.draw(key, (size,))
 
@@ -92,10 +94,8 @@ class Sampler(Part):
     def _result(self, method: str, x: Any, shape: tuple[int, ...], dtype: Any) -> Array:
         x = jnp.asarray(x)
         if x.shape != shape or (dtype == jnp.int32 and x.dtype.kind not in "iu"):
-            raise ValueError(
-                f"{self!r}.{method} gave {x.dtype}{list(x.shape)}, expected "
-                f"{jnp.dtype(dtype)}{list(shape)}."
-            )
+            wanted = Leaf(shape, jnp.dtype(dtype))
+            raise ValueError(f"{self!r}.{method} gave {described(x)}, expected {wanted}.")
         return x.astype(dtype)
 
     def _total(self, own: PyTree, anchors: Anchors) -> Array:
@@ -106,9 +106,7 @@ class Sampler(Part):
         mass = self._result("mass", self.mass(own, anchors, env, age), env.shape, jnp.float32)
         return zero_unless(anchors._has(env, age), mass)
 
-    def _drawn(
-        self, own: PyTree, anchors: Anchors, key: Array, size: int
-    ) -> tuple[Array, Array, Array]:
+    def _drawn(self, own: PyTree, anchors: Anchors, key: Array, size: int) -> tuple[Array, ...]:
         """The env, age and mass of each row."""
         drawn = self.draw(own, anchors, key, size)
         env, age = (self._result("draw", x, (size,), jnp.int32) for x in drawn)
@@ -121,9 +119,8 @@ class Sampler(Part):
             return layout
         # In a longer write, an anchor could enter and be evicted without the sampler's knowing.
         rule = layout.rules[0]
-        room = (
-            layout.ring.capacity - rule.before - rule.after - rule.needs_next_obs - layout.history
-        )
+        reach = rule.before + rule.after + rule.needs_next_obs + layout.history
+        room = layout.ring.capacity - reach
         most = 1 if rule.finished_only else max(room // (1 + layout.shares_frames), 1)
         return layout.replace(longest_write=min(layout.longest_write, most))
 
@@ -132,43 +129,36 @@ class Sampler(Part):
         for path, x in jax.tree.leaves_with_path(state) if self._state_is_per_env else ():
             if x.shape[:1] != store.size.shape or x.dtype not in _DTYPES:
                 raise ValueError(
-                    f"{self!r}.init gave state{keystr(path)} as {x.dtype}{list(x.shape)}. Each "
-                    f"leaf needs a NumPy dtype and the env axis, {list(store.size.shape)}, first, "
-                    "by which it is saved and sharded."
+                    f"{self!r}.init gave state{keystr(path)} as {described(x)}. To be saved and "
+                    f"sharded it needs a NumPy dtype, and the env axis {store.size.shape} first."
                 )
         return state
 
     def _checked(self, method: str, old: PyTree, new: PyTree) -> PyTree:
         """`new`, if it is a state like `old`."""
         new = jax.tree.map(_strong, new)
-        was, now = (jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t) for t in (old, new))
+        was, now = (jax.tree.map(described, t) for t in (old, new))
         if was != now:
             raise TypeError(f"{self!r}.{method} must return a state like init's, {was}; got {now}.")
         return new
+
+    def _observed(self, own: PyTree, anchors: Anchors, change: Change) -> PyTree:
+        return self._checked("observe", own, self.observe(own, anchors, change))
 
     def _export(self, own: PyTree, layout: Layout) -> dict[str, Array]:
         return {f"env/{self._form}{keystr(p)}": x for p, x in jax.tree.leaves_with_path(own)}
 
     def _restore(self, own: PyTree, store: Store, saved: Saved) -> PyTree:
-        if own is None:
-            return None
         fresh, anchors = self._start(store), Anchors(store)
-        leaves: list[Any] = []
-        for name, x in self._export(fresh, store.layout).items():
-            found = saved.per_env.get(name.removeprefix("env/"))
-            if (
-                not saved.same_anchors
-                or found is None
-                or (found.shape, found.dtype) != (x.shape, x.dtype)
-            ):
-                return fresh
-            leaves.append(jnp.asarray(found))
+        wanted = self._export(fresh, store.layout)
+        found = [saved.per_env.get(name.removeprefix("env/")) for name in wanted]
+        fits = [*map(described, found)] == [*map(described, wanted.values())]
+        if fresh is None or not (saved.same_anchors and fits):
+            return fresh
         none = jnp.zeros_like(anchors.count)
         evicted = jnp.maximum(saved.per_env["anchors"] - anchors.count, 0)  # By a smaller ring.
-        state = jax.tree.unflatten(jax.tree.structure(fresh), leaves)
-        return self._checked(
-            "observe", fresh, self.observe(state, anchors, Change(none, evicted, none))
-        )
+        state = jax.tree.unflatten(jax.tree.structure(fresh), map(jnp.asarray, found))
+        return self._observed(state, anchors, Change(none, evicted, none))
 
 
 _DTYPES = [jnp.dtype(code) for code in "?bBhHiIlLefd"]

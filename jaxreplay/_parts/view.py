@@ -69,24 +69,19 @@ class View(Config, abc.ABC):
 def masked(view: View | None, rows: Rows, valid: Array, name: str = "rows") -> Rows:
     """Blanks what is not `valid`, or is padding. Refuses shapes that would only broadcast."""
     if not is_rows(rows):
-        raise TypeError(
-            f"{view!r}.rows must return Rows, as the reader gives; got {type(rows).__name__}."
-        )
+        raise TypeError(f"{view!r}.rows must return Rows, as the reader does; got {type(rows)}.")
     shape = rows.timestep.shape
-    fronts = [
-        (f"{name}.timestep", shape[: valid.ndim], valid.shape),
-        (f"{name}.id", rows.id.env.shape, shape),
-    ]
-    fronts += [] if rows.mask is True else [(f"{name}.mask", jnp.shape(rows.mask), shape)]
+    fronts = [("timestep", shape[: valid.ndim], valid.shape), ("id", rows.id.env.shape, shape)]
+    fronts += [] if rows.mask is True else [("mask", jnp.shape(rows.mask), shape)]
     values = rows.replace(mask=None, id=None, timestep=None)._asdict()
     for path, x in jax.tree.leaves_with_path(values, is_rows):
         got = jnp.shape(x.timestep if is_rows(x) else x)
-        fronts.append((f"{name}.{path[0].key}{keystr(path[1:])}", got[: len(shape)], shape))
+        fronts.append((path[0].key + keystr(path[1:]), got[: len(shape)], shape))
     for leaf, got, wanted in fronts:
         if got != wanted:
             raise ValueError(
-                f"{view!r}: {leaf} starts with the shape {got}, expected {wanted}. To mix shapes, "
-                "return Rows of shape [B], and put the longer Rows, whole, inside their data."
+                f"{view!r}: {name}.{leaf} starts with the shape {got}, expected {wanted}. To mix "
+                "shapes, return Rows of shape [B], and put the longer Rows, whole, in their data."
             )
     valid = jnp.broadcast_to(align(valid, rows.timestep), shape)
     mask = valid & jnp.asarray(rows.mask, bool)

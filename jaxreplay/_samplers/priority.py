@@ -16,10 +16,11 @@ from jaxreplay import _arguments
 from jaxreplay._arrays import sum_tree
 from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import count, iota, take, unsigned, zero_unless
+from jaxreplay._arrays.sum_tree import Tree
 from jaxreplay._parts.part import Saved
 from jaxreplay._parts.sampler import Sampler
 from jaxreplay._step import StepId
-from jaxreplay._store.anchors import Anchors, Change
+from jaxreplay._store.anchors import Anchors, Change, EnvAndAge
 from jaxreplay._store.layout import Layout
 from jaxreplay._store.rule import has_holes
 from jaxreplay._store.store import Store
@@ -30,7 +31,7 @@ SMALLEST, LARGEST = 2.0**-96, 2.0**96
 
 
 class Priorities(NamedTuple):
-    tree: sum_tree.Tree
+    tree: Tree
     largest: Array  # [1]
     ignored: Array  # [1], the updates that were not finite.
 
@@ -63,22 +64,16 @@ class Priority(Sampler):
     _state_is_per_env = False
 
     def __post_init__(self) -> None:
-        self._set(
-            alpha=_arguments.traceable_number("alpha", self.alpha),
-            beta=_arguments.traceable_number("beta", self.beta),
-            eps=_arguments.traceable_number("eps", self.eps),
-        )
+        self._accept(_arguments.traceable_number, "alpha", "beta", "eps")
 
     def mass(self, state: Priorities, anchors: Anchors, env: Array, age: Array) -> Array:
-        how: Any = "bulk" if anchors._bulk else "scattered"
+        how: Any = "bulk" if anchors._store.bulk else "scattered"
         return sum_tree.values(state.tree, anchors._slot(env, age), how)
 
     def total(self, state: Priorities, anchors: Anchors) -> Array:
         return sum_tree.total(state.tree)
 
-    def draw(
-        self, state: Priorities, anchors: Anchors, key: Array, size: int
-    ) -> tuple[Array, Array]:
+    def draw(self, state: Priorities, anchors: Anchors, key: Array, size: int) -> EnvAndAge:
         return anchors._in_slot(sum_tree.draw(state.tree, key, size))
 
     def init(self, anchors: Anchors) -> Priorities:
@@ -95,39 +90,25 @@ class Priority(Sampler):
             gone, most_gone = jnp.zeros_like(gone), 0  # New anchors take those leaves.
         items = gone + jnp.maximum(change.entered, change.withdrawn)
 
-        def visit(
-            tree: sum_tree.Tree, env: Array, item: Array, live: Array, of: Any
-        ) -> sum_tree.Tree:
+        def visit(tree: Tree, env: Array, item: Array, live: Array, of: Any = None) -> Tree:
+            of = of or (lambda x: take(x, env))  # Spreads an `[E]` array over the items.
             held, kept = of(anchors.count), of(anchors.count - change.entered - gone)
-            offset = (
-                item + jnp.where(item < of(gone), -of(change._moved), kept)
-            ) % layout.ring.capacity
-            leaf = layout.ranks.slot(
-                anchors._cursor, env, of(anchors._span.first) + unsigned(offset), of
-            )
+            offset = item + jnp.where(item < of(gone), -of(change._moved), kept)
+            offset %= layout.ring.capacity
+            rank = of(anchors._span.first) + unsigned(offset)
+            leaf = layout.ranks.slot(anchors._cursor, env, rank, of)
             value = jnp.where(offset < held, state.largest[0], 0)
             return sum_tree.assign(tree, leaf.ravel(), value.ravel(), live.ravel())
 
         if rule.finished_only and not rule.first_only:  # Whole episodes enter at once.
-
-            def visit_some(
-                tree: sum_tree.Tree, env: Array, item: Array, live: Array
-            ) -> sum_tree.Tree:
-                return visit(tree, env, item, live, lambda x: take(x, env))
-
-            tree, _ = for_each_item(items, max(128, 2 * steps * len(items)), visit_some, state.tree)
+            tree, _ = for_each_item(items, max(128, 2 * steps * len(items)), visit, state.tree)
         else:
-            shape = (
-                most_gone + max(steps + (rule.needs_next_obs or rule.finished_only), 1),
-                len(items),
-            )
-            item = iota(shape)
-            tree = visit(state.tree, iota(shape, 1), item, item < items[None], lambda x: x[None])
+            most_new = max(steps + (rule.needs_next_obs or rule.finished_only), 1)
+            item, env = (iota((most_gone + most_new, len(items)), axis) for axis in (0, 1))
+            tree = visit(state.tree, env, item, item < items[None], lambda x: x[None])
         return state._replace(tree=tree)
 
-    def _drawn(
-        self, own: Priorities, anchors: Anchors, key: Array, size: int
-    ) -> tuple[Array, Array, Array]:
+    def _drawn(self, own: Priorities, anchors: Anchors, key: Array, size: int) -> tuple[Array, ...]:
         """Spares the way from the anchors back to their leaves."""
         if (type(self).draw, type(self).mass) != (Priority.draw, Priority.mass):
             return super()._drawn(own, anchors, key, size)
@@ -167,16 +148,13 @@ class Priority(Sampler):
     def _restore(self, own: Priorities, store: Store, saved: Saved) -> Priorities:
         alpha = saved.manifest["alpha"]
         if alpha is not None:
-            own = own._replace(
-                largest=jnp.asarray(self._rescaled(saved.largest["largest_priority"], alpha)),
-                ignored=jnp.asarray(
-                    saved.totals["ignored_priorities"].sum(keepdims=True, dtype=np.uint32)
-                ),
-            )
-        largest = np.float32(own.largest[0])
+            largest = self._rescaled(saved.largest["largest_priority"], alpha)
+            ignored = saved.totals["ignored_priorities"].sum(keepdims=True, dtype=np.uint32)
+            own = Priorities(own.tree, jnp.asarray(largest), jnp.asarray(ignored))
+        unsaved = np.float32(own.largest[0])
         for id, live, tensors in saved.blocks(None if alpha is None else "priorities"):
             priority = tensors.get("priority", np.zeros(live.shape, np.float32))
-            priority = np.where(priority > 0, self._rescaled(priority, alpha), largest)
+            priority = np.where(priority > 0, self._rescaled(priority, alpha), unsaved)
             flat = jax.tree.map(np.ravel, (id, priority, live))
             own = jax.block_until_ready(_assign_in_place(own, store, *flat))
         return own

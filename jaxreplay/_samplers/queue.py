@@ -56,10 +56,10 @@ class Queue(Sampler):
     traced = ("then",)
 
     def __post_init__(self) -> None:
-        _arguments.instance("then", self.then, Sampler, "Uniform()")
+        self._accept(_arguments.instance, "then", kind=Sampler, example="Uniform()")
         if self.then and self.then._defines("take"):
             raise ValueError(f"then must draw, as Uniform() does, but {self.then!r} consumes.")
-        self._set(stride=_arguments.integer("stride", self.stride))
+        self._accept(_arguments.integer, "stride")
 
     def _due(self, anchors: Array) -> Array:
         """How many of so many anchors, from one that is due, are due."""

@@ -11,7 +11,7 @@ from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import split, take
 from jaxreplay._parts.sampler import Sampler
 from jaxreplay._step import PyTree
-from jaxreplay._store.anchors import Anchors
+from jaxreplay._store.anchors import Anchors, EnvAndAge
 
 
 class Recent(Sampler):
@@ -42,12 +42,10 @@ class Recent(Sampler):
     def __post_init__(self) -> None:
         if self.half_life is None and self.last is None:
             raise ValueError("Recent needs half_life, last or both, as in Recent(half_life=1000).")
-        if self.half_life is not None:
-            self._set(half_life=_arguments.traceable_number("half_life", self.half_life))
+        self._accept(_arguments.traceable_number, "half_life")
+        self._accept(_arguments.traceable_integer, "last")
         if isinstance(self.half_life, float) and not self.half_life:
             raise ValueError("half_life must be above 0. For the newest anchors alone, use last=1.")
-        if self.last is not None:
-            self._set(last=_arguments.traceable_integer("last", self.last))
 
     @property
     def _rate(self) -> Array:
@@ -77,7 +75,7 @@ class Recent(Sampler):
     def total(self, state: PyTree, anchors: Anchors) -> Array:
         return self._per_env(anchors).sum()
 
-    def draw(self, state: PyTree, anchors: Anchors, key: Array, size: int) -> tuple[Array, Array]:
+    def draw(self, state: PyTree, anchors: Anchors, key: Array, size: int) -> EnvAndAge:
         count = shares = self._count(anchors)
         if self.half_life is not None:  # As integers, which add up exactly on every backend.
             mass = self._per_env(anchors)

@@ -35,8 +35,7 @@ def describe(schema: Schema) -> dict[str, Any]:
         "structure": {name: _describe(field.tree) for name, field in schema.recorded},
         "leaves": {
             name: [f"key:{_impl(leaf)}" if is_key(leaf) else leaf.dtype.name, list(leaf.shape)]
-            for field_name, field in schema.recorded
-            for name, leaf in zip(schema.names(field_name), field.leaves, strict=True)
+            for name, leaf in schema.leaves.items()
         },
     }
 

@@ -11,8 +11,7 @@ from jax import Array, lax
 
 from jaxreplay._arrays.indexing import is_key
 from jaxreplay._core import snapshot
-from jaxreplay._core.program import Parts
-from jaxreplay._core.state import State
+from jaxreplay._core.state import Parts, State
 from jaxreplay._saving import description
 from jaxreplay._saving.chunk import Chunk, Tensors
 from jaxreplay._step import StepId

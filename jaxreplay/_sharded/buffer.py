@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer, schema_of
 from jaxreplay._config import Config
-from jaxreplay._core import inputs
 from jaxreplay._core.program import Program
-from jaxreplay._core.state import State, empty, require_room
+from jaxreplay._core.state import Parts, State, empty, require_room
 from jaxreplay._methods import Methods
 from jaxreplay._sharded.shard import Shard
 from jaxreplay._step import PyTree
@@ -64,69 +65,50 @@ class ShardedBuffer(Config, Methods):
         """As `Buffer.init`. Each device allocates only its own part."""
         layout, parts = self._local._layout_for(schema_of(example)), self._local._parts
         require_room(layout, parts, next(iter(self._sharding().addressable_devices), None))
-        make, spec = functools.partial(empty, layout), self._sharding().spec
-        mapped = jax.shard_map(
-            make, mesh=self.mesh, in_specs=PartitionSpec(), out_specs=spec, check_vma=False
-        )
-        return jax.jit(mapped, out_shardings=self._sharding())(parts)
+        make, sharding = functools.partial(empty, layout), self._sharding()
+        return jax.jit(_on_each(self.mesh, make, P(), sharding.spec), out_shardings=sharding)(parts)
 
     @property
-    def _devices(self) -> int:
+    def _devices(self) -> int:  # type: ignore[override]
         return self.mesh.shape[self.axis_name]
 
     @functools.cached_property
-    def _local(self) -> Buffer:
-        whole, devices = self.buffer, self._devices
-        assert whole.num_envs
+    def _local(self) -> Buffer:  # type: ignore[override]
+        shares = {n: getattr(self.buffer, n) // self._devices for n in ("capacity", "num_envs")}
         with warnings.catch_warnings(action="ignore"):  # The whole buffer has given them.
-            return dataclasses.replace(
-                whole, capacity=whole.capacity // devices, num_envs=whole.num_envs // devices
-            )
+            return dataclasses.replace(self.buffer, **shares)
 
     def _sharding(self, split: int | None = 0) -> NamedSharding:
-        return _along(self.mesh, self.axis_name, split)
+        return NamedSharding(self.mesh, _spec(self.axis_name, split))
 
-    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
-        ids = args[0].env if "as ids" in program.splits else None
-        split = ids is not None and ids.ndim > 0 and ids.size > 0 and len(ids) % self._devices == 0
-        shard = Shard(self._devices, self.axis_name, self._local._ring.num_envs, split)
-        values = self._local._parts, state, *inputs.owned(args)
-        return _mapped(self.mesh, shard, program, tuple(static.items()), values)
+    def _launch(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
+        values = self._local._parts, state, *args
+        return _mapped(self.mesh, self.axis_name, program, tuple(static.items()), values)
 
 
-def _along(mesh: Mesh, axis_name: str, split: int | None) -> NamedSharding:
-    return NamedSharding(
-        mesh, PartitionSpec(*(() if split is None else (None,) * split + (axis_name,)))
-    )
+def _spec(axis: str | None, split: int | None) -> P:
+    return P() if split is None else P(*[None] * split, axis)
+
+
+def _on_each(mesh: Mesh, fn: Callable[..., Any], in_specs: Any, out_specs: P) -> Callable[..., Any]:
+    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 @functools.partial(jax.jit, static_argnums=range(4))
-def _mapped(
-    mesh: Mesh, shard: Shard, program: Program, static: tuple[Any, ...], values: tuple[Any, ...]
-) -> Any:
-    *shardings, out = (
-        _along(mesh, shard.axis, (0 if shard.split_ids else None) if split == "as ids" else split)
-        for split in (None, 0, *program.splits, program.out)
-    )
+def _mapped(mesh: Mesh, axis: str, program: Program, static: Any, values: PyTree) -> Any:
+    devices, ids = mesh.shape[axis], values[2].env if "as ids" in program.splits else None
+    split_ids = ids is not None and ids.ndim > 0 and ids.size > 0 and len(ids) % devices == 0
+    asked = None, 0, *program.splits, program.out
+    *splits, out = ((0 if split_ids else None) if x == "as ids" else x for x in asked)
+
+    def body(parts: Parts, state: State, *args: Any) -> Any:
+        return program.body(Shard(parts, state, devices, axis, split_ids), *args, **dict(static))
+
+    def placed(tree: PyTree, split: int | None) -> PyTree:
+        is_explicit = mesh.axis_types[mesh.axis_names.index(axis)] == AxisType.Explicit
+        sharding = NamedSharding(mesh, _spec(axis if is_explicit else None, split))
+        return jax.tree.map(lambda x: jax.sharding.reshard(jnp.asarray(x), sharding), tree)
+
     if AxisType.Explicit in mesh.axis_types:  # There, shard_map moves nothing by itself.
-        values = tuple(map(_reshard, values, shardings))
-    return jax.shard_map(
-        functools.partial(program.fn, shard, **dict(static)),
-        mesh=mesh,
-        in_specs=tuple(sharding.spec for sharding in shardings),
-        out_specs=out.spec,
-        check_vma=False,
-    )(*values)
-
-
-def _reshard(tree: PyTree, sharding: NamedSharding) -> PyTree:
-    mesh = sharding.mesh
-    explicit = [
-        n
-        for n, kind in zip(mesh.axis_names, mesh.axis_types, strict=True)
-        if kind == AxisType.Explicit
-    ]
-    spec = PartitionSpec(*(name if name in explicit else None for name in sharding.spec))
-    return jax.tree.map(
-        lambda x: jax.sharding.reshard(jnp.asarray(x), NamedSharding(mesh, spec)), tree
-    )
+        values = tuple(map(placed, values, splits))
+    return _on_each(mesh, body, tuple(_spec(axis, x) for x in splits), _spec(axis, out))(*values)

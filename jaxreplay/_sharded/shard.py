@@ -10,17 +10,16 @@ from jax import Array, lax
 
 from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import blank_unless
-from jaxreplay._core.program import Place
+from jaxreplay._core.program import Call
 from jaxreplay._step import PyTree, StepId, valid_where
 from jaxreplay._xla import either, is_key
 
 
-@dataclasses.dataclass(frozen=True)
-class Shard(Place):
-    """One device inside `shard_map`, with `num_envs` envs."""
+@dataclasses.dataclass
+class Shard(Call):
+    """A call on one device inside `shard_map`."""
 
     axis: str
-    num_envs: int
     split_ids: bool
     """Whether it is given only its share of a call's ids, or all of them."""
 
@@ -41,17 +40,15 @@ class Shard(Place):
         return random.fold_in(random.as_key(words), ~self._position)
 
     def outward(self, id: StepId) -> StepId:
-        return valid_where(id.env >= 0, id._replace(env=id.env + self._position * self.num_envs))
+        return valid_where(id.env >= 0, id._replace(env=id.env + self._position * self._num_envs))
 
     def ask(self, answer: Callable[..., Any], id: StepId, *values: Any) -> Any:
         def by_owners(id: StepId, *values: Any) -> Any:
             return self._combine(self._owns(id), answer(self._inward(id), *values))
 
         def forwarded() -> Any:
-            answers, size = by_owners(*self.join((id, *values))), len(id.env)
-            return jax.tree.map(
-                lambda x: lax.dynamic_slice_in_dim(x, self._position * size, size), answers
-            )
+            answers, start = by_owners(*self.join((id, *values))), self._position * len(id.env)
+            return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, len(id.env)), answers)
 
         if not self.split_ids:
             return by_owners(id, *values)
@@ -62,25 +59,27 @@ class Shard(Place):
             # Only its owner may count a value that is not finite.
             return update(state, self._inward(id), blank_unless(self._owns(id), values))
 
+        def forwarded(state: Any) -> Any:
+            return own(state, *self.join((id, values)))
+
         if not self.split_ids:
             return own(state, id, values)
-        return either(
-            self._astray(id),
-            lambda s: own(s, *self.join((id, values))),
-            lambda s: own(s, id, values),
-            state,
-        )
+        return either(self._astray(id), forwarded, lambda state: own(state, id, values), state)
 
     @property
     def _position(self) -> Array:
         return lax.axis_index(self.axis)
 
+    @property
+    def _num_envs(self) -> int:
+        return self.state.layout.ring.num_envs
+
     def _inward(self, id: StepId) -> StepId:
-        return id._replace(env=id.env - self._position * self.num_envs)
+        return id._replace(env=id.env - self._position * self._num_envs)
 
     def _owns(self, id: StepId) -> Array:
         """Each id has one owner; those that name no env go to the nearest device."""
-        return jnp.clip(id.env // self.num_envs, 0, self.devices - 1) == self._position
+        return jnp.clip(id.env // self._num_envs, 0, self.devices - 1) == self._position
 
     def _astray(self, id: StepId) -> Array:
         """Whether any device has an id of another's. Ids as `sample` left them have none."""

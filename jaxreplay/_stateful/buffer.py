@@ -1,5 +1,7 @@
 """`StatefulBuffer`: the methods. `Runner` runs them."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,20 +20,22 @@ from jaxreplay._core.stats import EpisodeStats, Stats
 from jaxreplay._parts.sampler import Sampler
 from jaxreplay._parts.view import View
 from jaxreplay._sample import Sample
+from jaxreplay._saving import description
 from jaxreplay._saving.loading import load_with_notes
 from jaxreplay._saving.saving import save_with_notes
 from jaxreplay._sharded.buffer import ShardedBuffer
 from jaxreplay._stateful import programs
-from jaxreplay._stateful.owner import refuse_tracing
-from jaxreplay._stateful.places import Portable
-from jaxreplay._stateful.runner import Runner, checks_results
+from jaxreplay._stateful.batches import Batches
+from jaxreplay._stateful.devices import Portable, moved_to, whole
+from jaxreplay._stateful.runner import Runner
 from jaxreplay._stateful.signals import relayed
+from jaxreplay._stateful.stacks import StackWatch
 from jaxreplay._step import PyTree, StepId
 
 T = TypeVar("T")
 
 
-class StatefulBuffer(Runner):
+class StatefulBuffer:
     """A `Buffer` for Python loops: NumPy in, no state or key to pass, and no copy of the store.
 
     It has the buffer's methods without their `state` and `key`, and `len()`. It copies what it is
@@ -74,83 +78,100 @@ class StatefulBuffer(Runner):
         if sharding and device:
             raise ValueError("A ShardedBuffer lives on its mesh. Leave device out.")
         if sharding and not sharding.is_fully_addressable:
-            raise ValueError(
-                "The mesh has devices of other processes. Use the ShardedBuffer itself."
-            )
-        prefetch, seed = _arguments.integer("prefetch", prefetch, 0), _arguments.seed(seed)
-        super().__init__(buffer, example, seed, sharding or device, batch_device, prefetch)
-        self._chosen_device = device
+            raise ValueError("The mesh has other processes' devices. Use the ShardedBuffer itself.")
+        if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+            raise TypeError(f"seed must be an int, got {seed!r}.")
+        prefetch = _arguments.integer("prefetch", prefetch, 0)
+        with jax.default_device(device) if device else contextlib.nullcontext():
+            state = example if isinstance(example, State) else buffer.init(example)
+        self.buffer: Any = buffer
+        self._options = {"device": device, "batch_device": batch_device, "prefetch": prefetch}
+        self._runner = Runner(buffer, state, sharding or device, int(seed) % 2**64)
+        self._batches = Batches(self._runner, batch_device, prefetch)
+        self._stacks = StackWatch(buffer._local.frames, buffer._envs, opens=state is not example)
 
     def __repr__(self) -> str:
-        return self._read(lambda state: f"StatefulBuffer({self.buffer!r}, {state!r})")
+        return self._runner.call(lambda _, state: f"StatefulBuffer({self.buffer!r}, {state!r})")
 
     def __len__(self) -> int:
         return self.size()
 
-    def _facts(self, state: State, keep: Callable[[Any], Any]) -> dict[str, Any]:
-        return {
-            "buffer": self.buffer,
-            "example": jax.tree.map(keep, state),
-            "seed": self._seed,
-            "draws": self._draws,
-            "device": self._chosen_device,
-            "batch_device": self._batch_device,
-            "prefetch": self._prefetch,
-        }
+    def _snapshot(self, keep: Callable[[Array], Any]) -> tuple[State, dict[str, int]]:
+        return self._runner.call(lambda runner, state: (jax.tree.map(keep, state), {**runner.keys}))
 
-    def __getstate__(self) -> dict[str, Any]:
-        facts = self._read(self._facts, np.array)
-        placed = ["device", "batch_device"] + ["buffer"] * isinstance(self.buffer, ShardedBuffer)
-        return facts | {name: Portable(facts[name]) for name in placed}
+    def __getstate__(self) -> tuple[Any, ...]:
+        buffer = Portable(self.buffer) if isinstance(self.buffer, ShardedBuffer) else self.buffer
+        return buffer, Portable(self._options), *self._snapshot(np.array)
 
-    def __setstate__(self, facts: dict[str, Any]) -> None:
-        draws = facts.pop("draws")
-        StatefulBuffer.__init__(self, **facts)
-        self._draws = draws
+    def __setstate__(self, facts: tuple[Any, ...]) -> None:
+        buffer, options, state, keys = facts
+        StatefulBuffer.__init__(self, buffer, state, **options)
+        self._runner.keys = keys
 
-    def __copy__(self) -> "StatefulBuffer":
-        """Two buffers cannot share a store, since an update of either deletes it."""
+    def __deepcopy__(self, memo: Any = None) -> "StatefulBuffer":
         twin = object.__new__(type(self))
-        twin.__setstate__(self._read(self._facts, jnp.copy))
+        twin.__setstate__((self.buffer, self._options, *self._snapshot(jnp.copy)))
         return twin
 
-    def __deepcopy__(self, memo: Any) -> "StatefulBuffer":
-        return self.__copy__()
+    __copy__ = __deepcopy__  # Two buffers cannot share a store, since an update deletes it.
 
     @property
     def state(self) -> State:
         """The current state, valid until the next update. A state assigned to it is taken over."""
-        return self._read(lambda state: state)
+        return self._runner.call(lambda _, state: state)
 
     @state.setter
     def state(self, state: State) -> None:
         self._take_over(state, {})
 
+    def _take_over(self, state: State, keys: dict[str, int]) -> None:
+        runner = self._runner
+        if runner._layout(state) != runner.layout:
+            theirs = description.describe(state.layout.given)
+            leaf = description.difference(theirs, runner.layout.given, "the state")
+            raise ValueError(
+                f"state has another example than this buffer: {leaf or 'its flags or containers'}. "
+                "Make a buffer for it: StatefulBuffer(buffer, state)."
+            )
+        state = runner.placed(state)
+
+        def replace() -> None:
+            runner.take_over(state)
+            runner.staging.waiting.clear()
+            runner.keys |= keys
+            self._stacks.set_opens(False)
+            self._batches.ahead.clear()
+
+        runner.change(replace)
+
+    def _for_learner(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """A method's result, on the devices of the batches."""
+        return moved_to(whole(self._batches.device), self._runner.call(method, *args, **kwargs))
+
     def add(self, step: PyTree, mask: Any = None, *, env_ids: Any = None) -> None:
         """Adds a step. With `env_ids`, `[n]` distinct envs, leaves and `mask` are `[n, ...]`."""
-        staging, plain = self._staging, env_ids is None and not self._stacks.watching
-        if len(staging.waiting) >= staging.room:
-            self._read(lambda _: None)
-        if not (plain and not self._owner.running and staging.put_plain(step, mask)):
-            self._add(step, mask, env_ids)
+        runner, plain = self._runner, env_ids is None and not self._stacks.watching
+        if len(runner.staging.waiting) >= runner.staging.room:
+            runner.call(lambda *_: None)
+        if not (plain and not runner.running and runner.staging.put_plain(step, mask)):
+            self._add(runner, step, mask, env_ids)
 
     @relayed
-    def _add(self, step: PyTree, mask: Any, env_ids: Any) -> None:
-        envs: Any = ... if env_ids is None else inputs.env_ids(env_ids, *self._envs)
-        leading = self._envs if env_ids is None else envs.shape
-        checked, mask = inputs.steps(self._layout, "step", step, mask, leading)
-        cells = self._staging.cells(checked, mask, envs)
-        with self._owner.lock:
+    def _add(self, runner: Runner, step: PyTree, mask: Any, env_ids: Any) -> None:
+        envs: Any = ... if env_ids is None else inputs.env_ids(env_ids, *runner._envs)
+        leading = runner._envs if env_ids is None else envs.shape
+        checked, mask = inputs.steps(runner.layout, "step", step, mask, leading)
+        with runner.lock:
+            cells = runner.staging.cells(checked, mask, envs)
             if self._stacks.watching:
                 self._stacks.see(checked, mask, envs, stacklevel=4)
-            self._staging.cuts |= checked.first is not None
-            self._owner.change(lambda: self._staging.waiting.append(cells))
+            runner.change(lambda: runner.staging.waiting.append(cells))
 
     @relayed
     def extend(self, steps: PyTree, mask: Any = None) -> None:
         """As `Buffer.extend`: leaves are `[T, E, ...]`."""
-        with self._owner.lock:
-            checked = self._update(self._checks.extend, steps, mask)[:2]
+        with self._runner.lock:
+            checked = self._runner.update(Runner.extend, steps, mask)
             if self._stacks.watching:
                 checked = jax.device_get(checked)
                 for t in range(len(jax.tree.leaves(checked)[0])):
@@ -166,21 +187,18 @@ class StatefulBuffer(Runner):
         sampler: Sampler | None = None,
     ) -> Sample[Any]:
         """As `Buffer.sample`, but raises `ValueError` if the view has no anchor."""
-        return self._sample(_arguments.integer("batch_size", batch_size), view, beta, sampler)
+        return self._batches.next(_arguments.integer("batch_size", batch_size), view, beta, sampler)
 
-    @relayed
     def take(self, batch_size: int, *, beta: Any = None) -> Sample[Any]:
         """As `Buffer.take`. It draws nothing ahead, and masks rows that have no anchor."""
 
-        def take() -> Sample[Any]:
-            self._flush()
-            state, batch = self.buffer.take(self._owner.state, self._key(), batch_size, beta=beta)
-            refuse_tracing(batch.mask)
-            self._owner.take_over(state)
+        def take(runner: Runner, state: State) -> Sample[Any]:
+            self._batches.bytes_of(_arguments.integer("batch_size", batch_size), None)
+            state, batch = runner.take(state, runner.key(), batch_size, beta=beta)
+            runner.take_over(state)
             return batch
 
-        self._read(lambda _: self._bytes_of(_arguments.integer("batch_size", batch_size), None))
-        return self._deliver(self._owner.change(take), batch=True)
+        return moved_to(self._batches.device, self._runner.update(take))
 
     def jit(self, fn: Callable[..., tuple[State, T]], **jit_options: Any) -> Callable[..., T]:
         """Compiles a learner's step together with the waiting adds: the fastest Python loop.
@@ -208,25 +226,21 @@ class StatefulBuffer(Runner):
         """
         if not callable(fn):
             raise TypeError(f"fn must be a function, got {fn!r}.")
-        options = programs.jit_options(fn, jit_options)
-
-        def program(donate: bool, cuts: bool) -> Any:
-            body = programs.after_adds(self.buffer, self._staging.packing, cuts, fn)
-            donated = {"donate_argnums": (0,) * donate + options["donate_argnums"]}
-            return jax.jit(body, **options | donated)
-
-        keeping, donating = ([program(d, cuts) for cuts in (False, True)] for d in (False, True))
+        runner, options = self._runner, programs.jit_options(fn, jit_options)
+        make = functools.partial(programs.after_adds, self.buffer, runner.staging.packing, fn)
+        keeping = make(**options)
+        donating = make(**options | {"donate_argnums": (0, *options["donate_argnums"])})
 
         @relayed
         def call(*args: Any, **kwargs: Any) -> T:
-            chosen = keeping if checks_results() else donating
-            return self._send(chosen.__getitem__, self._next_key(), *args, **kwargs)
+            program = donating if programs.may_donate() else keeping
+            return runner.send(program, runner.next_key(), *args, **kwargs)
 
         return call
 
     def num_anchors(self, *, view: View | None = None) -> int:
         """As `Buffer.num_anchors`."""
-        return int(self._answer(self.buffer.num_anchors, view=view))
+        return int(self._runner.call(Runner.num_anchors, view=view))
 
     def can_sample(self, *, view: View | None = None) -> bool:
         """As `Buffer.can_sample`."""
@@ -234,79 +248,75 @@ class StatefulBuffer(Runner):
 
     def size(self) -> int:
         """As `Buffer.size`."""
-        return int(self._answer(self.buffer.size))
+        return int(self._runner.call(Runner.size))
 
     def waiting(self) -> Array:
         """As `Buffer.waiting`."""
-        return self._answer(self.buffer.waiting)
+        return self._runner.call(Runner.waiting)
 
     def end_episodes(self, mask: Any = None, *, terminated: Any = False) -> None:
         """As `Buffer.end_episodes`."""
-        self._update(
-            self._checks.end_episodes,
-            mask,
-            terminated=terminated,
-            then=lambda: self._stacks.set_opens(True, mask),
-        )
+        opened = functools.partial(self._stacks.set_opens, True, mask)
+        self._runner.update(Runner.end_episodes, mask, terminated=terminated, then=opened)
 
     def clear(self, *, keep_stats: bool = False) -> None:
         """As `Buffer.clear`. It drops the prefetched batches too."""
-        self._update(self._checks.clear, keep_stats=keep_stats, then=self._ahead.clear)
+        self._runner.update(Runner.clear, keep_stats=keep_stats, then=self._batches.ahead.clear)
 
     def contents(self, *, fields: Sequence[str] | None = None) -> Sample[Any]:
         """As `Buffer.contents`. It stays on the store's device."""
-        return self._answer(self.buffer.contents, fields=fields)
+        return self._runner.call(Runner.contents, fields=fields)
 
     def read(self, id: StepId, *, view: View | None = None) -> Sample[Any]:
         """As `Buffer.read`."""
-        return self._deliver(self._answer(self.buffer.read, id, view=view, key=self._key()))
+        return self._for_learner(Runner.read, id, view=view, key=self._runner.key())
 
     def epoch(self, batch_size: int, *, view: View | None = None) -> StepId:
         """As `Buffer.epoch`."""
-        return self._answer(self.buffer.epoch, self._key(), batch_size, view=view)
+        return self._runner.call(Runner.epoch, self._runner.key(), batch_size, view=view)
 
     def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
         """As `Buffer.shift`."""
-        return self._deliver(self._answer(self.buffer.shift, id, offset, clip=clip))
+        return self._for_learner(Runner.shift, id, offset, clip=clip)
 
     def steps_left(self, id: StepId) -> Array:
         """As `Buffer.steps_left`."""
-        return self._deliver(self._answer(self.buffer.steps_left, id))
+        return self._for_learner(Runner.steps_left, id)
 
     def future(self, id: StepId, *, gamma: Any = None, min_offset: Any = 0) -> StepId:
         """As `Buffer.future`."""
-        options = self._here({"gamma": gamma, "min_offset": min_offset})
-        return self._deliver(self._answer(self.buffer.future, self._key(), id, **options))
+        key = self._runner.key()
+        return self._for_learner(Runner.future, key, id, gamma=gamma, min_offset=min_offset)
 
     def write(
         self, id: StepId, *, extras: PyTree = None, reward: Any = None, action: PyTree = None
     ) -> None:
         """As `Buffer.write`."""
-        self._update(self._checks.write, id, extras=extras, reward=reward, action=action)
+        self._runner.update(Runner.write, id, extras=extras, reward=reward, action=action)
 
     def update_priorities(self, anchor: StepId, values: Any) -> None:
         """As `Buffer.update_priorities`."""
-        self._update(self._checks.update_priorities, anchor, values)
+        self._runner.update(Runner.update_priorities, anchor, values)
 
     def reset_largest_priority(self) -> None:
         """As `Buffer.reset_largest_priority`."""
-        self._update(self._checks.reset_largest_priority)
+        self._runner.update(Runner.reset_largest_priority)
 
     def episode_stats(self) -> EpisodeStats:
         """As `Buffer.episode_stats`."""
-        return self._answer(self.buffer.episode_stats)
+        return self._runner.call(Runner.episode_stats)
 
     def obs_stats(self) -> tuple[PyTree, PyTree]:
         """As `Buffer.obs_stats`."""
-        return self._deliver(self._answer(self.buffer.obs_stats))
+        return self._for_learner(Runner.obs_stats)
 
     def normalize_obs(self, obs: PyTree) -> PyTree:
         """As `Buffer.normalize_obs`."""
-        return self._deliver(self._answer(self.buffer.normalize_obs, obs))
+        return self._for_learner(Runner.normalize_obs, self._runner.here(obs))
 
     def stats(self) -> Stats:
         """As `Buffer.stats`."""
-        return self._read(self.buffer.stats)
+        return self._runner.call(Runner.stats)
 
     def save(
         self,
@@ -318,12 +328,11 @@ class StatefulBuffer(Runner):
     ) -> None:
         """As `jaxreplay.save`, with the key. It drops the prefetched batches, as a resume would."""
 
-        def save(state: State) -> None:
-            notes = {"seed": self._seed, "draws": self._draws}
-            save_with_notes(path, self.buffer, state, notes, overwrite, progress, verify)
-            self._ahead.clear()
+        def save(runner: Runner, state: State) -> None:
+            save_with_notes(path, self.buffer, state, {**runner.keys}, overwrite, progress, verify)
+            self._batches.ahead.clear()
 
-        self._read(save)
+        self._runner.call(save)
 
     @relayed
     def load(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
@@ -331,8 +340,8 @@ class StatefulBuffer(Runner):
 
         An empty buffer gives up its memory first. Any other holds both stores for a moment.
         """
-        with self._owner.lock:
+        runner = self._runner
+        with runner.lock, jax.default_device(min(runner.device_set, key=lambda device: device.id)):
             if not len(self):
-                self._owner.change(self._owner.free_tables)
-            with jax.default_device(min(self._devices, key=lambda device: device.id)):
-                self._take_over(*load_with_notes(path, self.buffer, self._layout.given, progress))
+                runner.change(runner.free_tables)
+            self._take_over(*load_with_notes(path, self.buffer, runner.layout.given, progress))

@@ -22,9 +22,10 @@ INSIDE_JIT = (
 )
 
 
-def refuse_tracing(result: Any) -> None:
-    if isinstance(result, jax.core.Tracer):
+def refuse_tracing(x: T) -> T:
+    if isinstance(x, jax.core.Tracer):
         raise TypeError(INSIDE_JIT)
+    return x
 
 
 class Owner:
@@ -32,8 +33,8 @@ class Owner:
 
     def __init__(self, state: State) -> None:
         self.lock = threading.RLock()  # Re-entrant, for signal handlers.
-        self._state, self._freed = state, None
         self.running = False
+        self.take_over(state)
 
     def change(self, work: Callable[[], T]) -> T:
         """Runs `work`, which must alter nothing before its `run`, as one step."""
@@ -64,7 +65,8 @@ class Owner:
 
     def take_over(self, state: State) -> None:
         """Inside `change`."""
-        self._state, self._freed = state, None
+        self._state = state
+        self._freed: Any = None
 
     def free_tables(self) -> None:
         """Inside `change`, if no step is held: gives up their memory until it is next needed."""

@@ -3,67 +3,62 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array, lax
 
 from jaxreplay._arrays.indexing import signed
 from jaxreplay._arrays.random import as_key, key_words
-from jaxreplay._buffer import Buffer
 from jaxreplay._core import reading, writing
 from jaxreplay._core.program import Program
 from jaxreplay._core.state import State
 from jaxreplay._methods import Methods
-from jaxreplay._parts.sampler import Sampler
-from jaxreplay._parts.view import View
-from jaxreplay._sample import Sample
 from jaxreplay._stateful.signals import interruptible
 from jaxreplay._stateful.staging import HEADER, Packing
 from jaxreplay._xla import ordering_options
 
-Chosen = tuple[View, Sampler] | None
-"""`None` stands for the buffer's own, which are then constants and need no transfer."""
+AfterAdds = list[Callable[..., Any]]
+"""A jitted function for steps with no `first`, and one that looks for it."""
 
 
-def after_adds(buffer: Methods, packing: Packing, cuts: bool, fn: Callable[..., Any]) -> Any:
+def may_donate() -> bool:
+    """Not if a NaN in a result raises an error, which would be after the store is given away."""
+    config: Any = jax.config
+    return not (config.jax_debug_nans or config.jax_debug_infs)
+
+
+def after_adds(buffer: Methods, packing: Packing, fn: Any, **options: Any) -> AfterAdds:
     """Adds the waiting steps, and then runs `fn`. One array has their number, the key and them."""
 
-    @functools.wraps(fn)
-    def program(state: State, words: Array, /, *args: Any, **kwargs: Any) -> tuple[State, Any]:
-        staged = words[HEADER:].reshape(-1, packing.width)
+    def program(cuts: bool, state: State, words: Array, /, *args: Any, **kwargs: Any) -> Any:
+        rows = words[HEADER:].reshape(-1, sum(packing.sizes))
 
         # One add after another, so that results do not depend on when the steps were sent.
         def add(index: Any, state: State) -> State:
-            return buffer._run(writing.add, state, *packing.unpack(staged[index], cuts))
+            return buffer._run(writing.add, state, *packing.unpack(rows[index], cuts))
 
         with interruptible():
-            state = (
-                add(0, state)
-                if len(staged) == 1
-                else lax.fori_loop(0, signed(words[0]), add, state)
-            )
-            returned = fn(state, as_key(words[1:HEADER]), *args, **kwargs)
-        if not (
-            isinstance(returned, tuple) and len(returned) == 2 and type(returned[0]) is type(state)
-        ):
+            alone = len(rows) == 1
+            new = add(0, state) if alone else lax.fori_loop(0, signed(words[0]), add, state)
+            result = fn(new, as_key(words[1:HEADER]), *args, **kwargs)
+        if not (isinstance(result, tuple) and len(result) == 2 and type(result[0]) is type(state)):
             raise TypeError(
                 "fn must return (state, result), with the state that it was given or one that the "
-                f"buffer's methods made of it; got {jax.tree.structure(returned)}."
+                f"buffer's methods made of it; got {jax.tree.structure(result)}."
             )
-        return returned[0], returned[1]
+        return result[0], result[1]
 
-    return program
+    both = (functools.wraps(fn)(functools.partial(program, cuts)) for cuts in (False, True))
+    return [jax.jit(one, **options) for one in both]
 
 
-def _draw(
-    buffer: Methods, state: State, key: Array, chosen: Chosen, beta: Any, size: int
-) -> tuple[Sample[Any], Array]:
-    """A batch, and how many anchors there were."""
-    view, sampler = chosen or buffer._choose(state)
-    beta = getattr(sampler, "beta", None) if beta is None else beta
-    batch = buffer._run(reading.sample, state, key_words(key), view, sampler, beta, size=size)
-    return batch, buffer._run(reading.num_anchors, state, rule=view.rule())
+def _draw(buffer: Methods, state: State, key: Array, chosen: Any, beta: Any, size: int) -> Any:
+    """A batch, and how many anchors there were. The buffer's own choice needs no transfer."""
+    choice = chosen or buffer._choose(state, None)
+    choice = choice if beta is None else choice._replace(beta=beta)
+    batch = buffer._run(reading.sample, state, key_words(key), choice, size=size)
+    return batch, buffer._run(reading.num_anchors, state, rule=choice.view.rule())
 
 
 @functools.lru_cache(maxsize=64)
@@ -72,13 +67,13 @@ def draw(buffer: Methods) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def advance(buffer: Methods, packing: Packing, cuts: bool) -> Any:
+def advance(buffer: Methods, packing: Packing) -> AfterAdds:
     """Adds the waiting steps, and for a `size` also draws."""
 
-    def advance(state: State, key: Array, chosen: Chosen, beta: Any, size: int | None) -> Any:
+    def advance(state: State, key: Array, chosen: Any, beta: Any, size: int | None) -> Any:
         return state, size and _draw(buffer, state, key, chosen, beta, size)
 
-    return jax.jit(after_adds(buffer, packing, cuts, advance), donate_argnums=0, static_argnums=4)
+    return after_adds(buffer, packing, advance, donate_argnums=0, static_argnums=4)
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,57 +87,22 @@ def update(buffer: Methods, program: Program) -> Any:
 
 def jit_options(fn: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
     """Moves the positions in options for `jax.jit` past the state and the key."""
-    options, names = dict(given), list(inspect.signature(fn).parameters)
+    options, names = dict(given), dict(enumerate(inspect.signature(fn).parameters))
 
     def listed(name: str) -> list[Any]:
-        value = options.pop(name, None)
+        value = given.get(name)
         return [] if value is None else [value] if isinstance(value, int | str) else list(value)
 
     for kind in ("static", "donate"):
         positions = [i + 2 if i >= 0 else i for i in listed(f"{kind}_argnums")]
         named = listed(f"{kind}_argnames")
-        options[f"{kind}_argnums"] = (*positions, *(names.index(n) for n in named if n in names))
-        options[f"{kind}_argnames"] = (
-            *named,
-            *(names[i] for i in positions if 0 <= i < len(names)),
-        )
+        options[f"{kind}_argnums"] = (*positions, *(i for i in names if names[i] in named))
+        options[f"{kind}_argnames"] = (*named, *(names[i] for i in positions if i in names))
     if "in_shardings" in options:
         if not isinstance(options["in_shardings"], tuple | list):
             raise TypeError("in_shardings must be a tuple, with an entry per argument.")
         options["in_shardings"] = (None, None, *options["in_shardings"])
     if "out_shardings" in options:
         options["out_shardings"] = (None, options["out_shardings"])
-    return options | {
-        "compiler_options": ordering_options() | (given.get("compiler_options") or {})
-    }
-
-
-class Call(NamedTuple):
-    """An update whose arguments are checked."""
-
-    program: Program
-    args: tuple[Any, ...]
-    static: dict[str, Any]
-
-
-class Checks(Methods):
-    """Its methods make their checks, and then return the `Call` instead of making it."""
-
-    def __init__(self, buffer: Methods) -> None:
-        self._buffer = buffer
-
-    @property
-    def _local(self) -> Buffer:
-        return self._buffer._local
-
-    @property
-    def _devices(self) -> int:
-        return self._buffer._devices
-
-    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Call:
-        return Call(program, args, static)
-
-
-@jax.jit
-def reweigh(probability: Array, beta: Any) -> Array:
-    return reading.importance(probability, probability.min(), beta)
+    options["compiler_options"] = ordering_options() | (given.get("compiler_options") or {})
+    return options

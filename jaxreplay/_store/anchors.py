@@ -10,8 +10,10 @@ from jaxreplay._arrays.indexing import count, iota, signed, split, take, unsigne
 from jaxreplay._step import StepId, moved
 from jaxreplay._store.ring import Cursor
 from jaxreplay._store.rule import Rule, has_holes, marks
-from jaxreplay._store.store import TERMINATED, TRUNCATED, Span, Store
+from jaxreplay._store.store import Span, Store, flags_of
 from jaxreplay._xla import once
+
+EnvAndAge = tuple[Array, Array]
 
 
 class Anchors:
@@ -21,9 +23,8 @@ class Anchors:
     `count[env] - 1`. Each method takes constant time per anchor, however sparse the anchors are.
     """
 
-    def __init__(self, store: Store, rule: Rule | None = None, *, bulk: bool = False) -> None:
-        self._store, self._layout, self._bulk = store, store.layout, bulk
-        self._rule = rule or store.layout.rules[0]
+    def __init__(self, store: Store, rule: Rule | None = None) -> None:
+        self._store, self._layout, self._rule = store, store.layout, rule or store.layout.rules[0]
         self._name = store.layout.name(self._rule)
         self._span = store.spans.get(self._name) or self._measure()
 
@@ -51,14 +52,13 @@ class Anchors:
         marker = moved(id, self._rule.after)
         rank, valid = marker.step, self._store.holds(marker)
         if has_holes(self._rule):
-            found = self._store.read(marker, [self._name, "timestep", "end"], bulk=self._bulk)
-            ends = found["end"] == TERMINATED, found["end"] == TRUNCATED
-            valid &= marks(self._rule, rank, found["timestep"], *ends)
+            found = self._store.read(marker, [self._name, "timestep", "end"])
+            valid &= marks(self._rule, rank, found["timestep"], *flags_of(found["end"]))
             rank = found[self._name]
         age = signed(take(self._newest, id.env) - rank)
         return jnp.where(valid & self._has(id.env, age), age, -1)
 
-    def draw(self, key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def draw(self, key: Array, shape: tuple[int, ...]) -> EnvAndAge:
         """The `env` and `age` of independent uniform draws, however unequally envs are filled."""
         return split(self.count, random.below(key, self.count.sum(dtype=jnp.int32), shape))
 
@@ -79,18 +79,14 @@ class Anchors:
         return take(self._newest, env) - unsigned(age)
 
     def _marker(self, env: Array, rank: Array) -> StepId:
-        if not has_holes(self._rule):
-            return StepId(env, rank)
-        slot, sheets = self._layout.ranks.slot(self._cursor, env, rank), self._store.tables
-        return StepId(
-            env, self._layout.index_table.read(sheets[self._name], slot, ["marker"])["marker"]
-        )
+        listed = has_holes(self._rule)
+        return self._store.marker(self._name, env, rank) if listed else StepId(env, rank)
 
     def _slot(self, env: Array, age: Array) -> Array:
         """Where an anchor has its place in a ring by rank, for as long as it is held."""
         return self._layout.ranks.slot(self._cursor, env, self._rank(env, age))
 
-    def _in_slot(self, slot: Array) -> tuple[Array, Array]:
+    def _in_slot(self, slot: Array) -> EnvAndAge:
         env, rank = self._layout.ranks.entry(self._cursor, slot)
         return env, signed(take(self._newest, env) - rank)
 

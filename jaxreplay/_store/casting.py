@@ -12,12 +12,14 @@ import numpy as np
 
 from jaxreplay._xla import is_key
 
+Shape = tuple[int, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     """The shape and dtype of one array of one step."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: Any
 
     @property
@@ -78,34 +80,24 @@ def leaf_of(name: str, example: Any) -> Leaf:
 
 def _known(array: Any) -> np.ndarray | None:
     """The values, if they can be looked at."""
-    if isinstance(array, np.ndarray):
-        return array
     if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
         return None
-    return np.asarray(jax.device_get(array))
+    return array if isinstance(array, np.ndarray) else np.asarray(jax.device_get(array))
 
 
-def _check_shape(name: str, array: Any, leading: tuple[int, ...], shape: tuple[int, ...]) -> None:
+def _check_shape(name: str, array: Any, leading: Shape, shape: Shape) -> None:
     if array.shape == leading + shape:
         return
-    if not leading and array.shape[1:] == shape:
-        fix = (
-            "Give one value, with no leading axis. For a batch of envs, give the Buffer num_envs; "
-            "for many steps of one env, use extend."
-        )
-    elif not leading:
+    if not leading:
         fix = "Give one value, with no leading axis."
+        if array.shape[1:] == shape:
+            fix += " For a batch of envs, give the Buffer num_envs; for many steps, use extend."
     elif shape[:1] == leading[-1:] and array.shape == leading + shape[1:]:
         fix = (
             f"An axis of {shape[0]} is missing, or the example given to init has kept its env "
             "axis. The example is one step of one env."
         )
-    elif (
-        len(leading) == 2
-        and array.ndim > 1
-        and len(array) == leading[1]
-        and array.shape[2:] == shape
-    ):
+    elif array.ndim > 1 and array.shape[:1] == leading[1:] and array.shape[2:] == shape:
         fix = "Time comes first, then envs. If these are [E, T, ...], swap their first two axes."
     elif array.shape == (leading + shape)[1:]:
         fix = f"Its leading axis of {leading[0]} (the env, time or id axis) is missing."
@@ -120,9 +112,8 @@ def _may_cast(source: Any, target: Any, weak: bool) -> bool:
     if "key" in kinds:
         return False
     if kinds == ("int", "int"):
-        return (
-            weak or np.can_cast(source, target) or (source.itemsize == 8 and target.itemsize >= 4)
-        )
+        is_default = source.itemsize == 8 and target.itemsize >= 4  # NumPy's int64 goes to int32.
+        return weak or is_default or np.can_cast(source, target)
     order = ("bool", "int", "float", "complex")
     return order.index(kinds[0]) <= order.index(kinds[1])
 
@@ -151,7 +142,7 @@ def _first_misfit(array: Any, target: Any) -> Any:
     return outside[0] if outside.size else None
 
 
-def cast(name: str, value: Any, leading: tuple[int, ...], leaf: Leaf) -> Any:
+def cast(name: str, value: Any, leading: Shape, leaf: Leaf) -> Any:
     """Returns `value` as an array of `leading + leaf.shape` and `leaf.dtype`, or says why not."""
     array, weak = _as_array(name, value)
     _check_shape(name, array, leading, leaf.shape)
@@ -170,7 +161,7 @@ def cast(name: str, value: Any, leading: tuple[int, ...], leaf: Leaf) -> Any:
     return array.astype(leaf.dtype)
 
 
-def flag_array(name: str, value: Any, leading: tuple[int, ...]) -> Any:
+def flag_array(name: str, value: Any, leading: Shape) -> Any:
     """Refuses a flag per agent, in a dict or along an axis behind the `leading` ones."""
     if not isinstance(value, Mapping):
         array = value if isinstance(value, jax.ShapeDtypeStruct) else _as_array(name, value)[0]
@@ -184,7 +175,7 @@ def flag_array(name: str, value: Any, leading: tuple[int, ...]) -> Any:
     )
 
 
-def cast_flag(name: str, value: Any, leading: tuple[int, ...]) -> Any:
+def cast_flag(name: str, value: Any, leading: Shape) -> Any:
     """Returns `value` as booleans of shape `leading`. The numbers 0 and 1 will do."""
     array = flag_array(name, value, leading)
     _check_shape(name, array, leading, ())

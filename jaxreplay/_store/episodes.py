@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._arrays.indexing import (
-    align,
     count,
     iota,
     running_max,
+    select,
     signed,
     unsigned,
     zero_unless,
@@ -30,69 +30,55 @@ def _plus(timestep: Array, steps: Array) -> Array:
     return signed(jnp.where(total >= np.uint32(2**31), total - FOLD, total))
 
 
-def _choose(mask: Array, new: "Finished", old: "Finished") -> "Finished":
-    return jax.tree.map(lambda a, b: jnp.where(align(mask, a), a, b), new, old)
-
-
-class Finished(NamedTuple):
-    """The last finished episode; `length` is 0 if there is none."""
-
-    episode_return: Array
-    length: Array
-    start: Array
-
-
 class Progress(NamedTuple):
-    """All `[E, ...]`. `timestep` is that of the open episode's newest step, or -1 if none is open.
+    """All `[E, ...]`. Saves have them under these names."""
 
-    `start` numbers the open episode's first step, or the next step if none is open.
-    """
-
-    timestep: Array
-    start: Array
+    open_timestep: Array
+    """That of the open episode's newest step, or -1 if none is open."""
+    open_start: Array
+    """The number of the open episode's first step, or of the next step if none is open."""
     running_return: Total
     running_length: Array
-    count: Array  # type: ignore[assignment]
-    last: Finished
+    episodes: Array
+    last_return: Array
+    last_length: Array
+    """Of the last finished episode; 0 if there is none."""
+    last_start: Array
 
     @staticmethod
     def zeros(num_envs: int, reward: Leaf | None) -> "Progress":
-        shape, dtype = (num_envs, *(reward.shape if reward else ())), float_dtype(reward)
+        total = Total.zeros((num_envs, *(reward.shape if reward else ())), float_dtype(reward))
         length, number = jnp.zeros(num_envs, jnp.int32), jnp.zeros(num_envs, jnp.uint32)
-        last = Finished(jnp.zeros(shape, dtype), length, number)
-        return Progress(length - 1, number, Total.zeros(shape, dtype), length, number, last)
+        return Progress(length - 1, number, total, length, number, total.value, length, number)
 
     @property
     def is_open(self) -> Array:
-        return self.timestep >= 0
+        return self.open_timestep >= 0
 
     def open_steps(self, size: Array) -> Array:
         """How many of the `size` newest steps belong to the open episode."""
-        return jnp.minimum(self.timestep, size - 1) + 1
+        return jnp.minimum(self.open_timestep, size - 1) + 1
 
     def without_stats(self) -> "Progress":
-        zeros = jax.tree.map(jnp.zeros_like, self)
-        return zeros._replace(timestep=self.timestep, start=self.start)
+        return Progress(*self[:2], *jax.tree.map(jnp.zeros_like, self[2:]))
 
     def timesteps(self, ends: Array) -> Array:
         """The timesteps of `[T, E]` new steps, given which of them end an episode."""
         t = iota(ends.shape)
         after_end = jnp.pad(ends[:-1], ((1, 0), (0, 0)))
         begin = running_max(jnp.where(after_end, t, -1))
-        return jnp.where(begin < 0, _plus(self.timestep[None], t + 1), t - begin)
+        return jnp.where(begin < 0, _plus(self.open_timestep[None], t + 1), t - begin)
+
+    def _last(self, mask: Array, total: Total, length: Array, start: Array) -> tuple[Array, ...]:
+        """The three `last_` fields, once this episode has finished in the envs of `mask`."""
+        return select(mask, (total.value, length, start), self[-3:])
 
     def cut(self, mask: Array, number: Array) -> "Progress":
         """Finishes the open episodes in `mask`. `number` is that of each env's next step."""
-        finished = Finished(self.running_return.value, self.running_length, self.start)
+        last = self._last(mask, self.running_return, self.running_length, self.open_start)
+        timestep, start = select(mask, (-1, number), (self.open_timestep, self.open_start))
         total, length = zero_unless(~mask, (self.running_return, self.running_length))
-        return Progress(
-            jnp.where(mask, -1, self.timestep),
-            jnp.where(mask, number, self.start),
-            total,
-            length,
-            self.count + unsigned(mask),
-            _choose(mask, finished, self.last),
-        )
+        return Progress(timestep, start, total, length, self.episodes + unsigned(mask), *last)
 
     def advance(self, reward: Array | None, ends: Array, added: Array, number: Array) -> "Progress":
         """Takes in the first `added` of `[T, E]` steps, of which the first has `number`."""
@@ -106,12 +92,12 @@ class Progress(NamedTuple):
             if reward is not None:
                 inside = (t >= start[None]) & (t < stop[None])
                 total = total.plus(zero_unless(inside, reward.astype(total.value.dtype)).sum(0))
-            first = jnp.where(start == 0, self.start, number + unsigned(start))
+            first = jnp.where(start == 0, self.open_start, number + unsigned(start))
             return total, _plus(length, stop - start), first
 
-        total, length, first = part(begins, opens)
-        last = _choose(opens > 0, Finished(total.value, length, first), self.last)
-        total, length, first = part(opens, added)
-        timestep = jnp.where(opens > 0, added - opens - 1, _plus(self.timestep, added))
-        timestep = jnp.where(added > 0, timestep, self.timestep)
-        return Progress(timestep, first, total, length, self.count + unsigned(count(ends, 0)), last)
+        last = self._last(opens > 0, *part(begins, opens))
+        total, length, start = part(opens, added)
+        timestep = jnp.where(opens > 0, added - opens - 1, _plus(self.open_timestep, added))
+        timestep = jnp.where(added > 0, timestep, self.open_timestep)
+        episodes = self.episodes + unsigned(count(ends, 0))
+        return Progress(timestep, start, total, length, episodes, *last)

@@ -5,11 +5,11 @@ import functools
 import hashlib
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._arrays.returns import float_dtype
-from jaxreplay._store.frame_ring import FrameRing
 from jaxreplay._store.ring import Ring
 from jaxreplay._store.rule import Rule, has_holes
 from jaxreplay._store.schema import Field, Schema
@@ -59,10 +59,8 @@ class Layout:
     @functools.cached_property
     def key(self) -> str:
         """A name that differs wherever the same arrays would mean something else."""
-        leaves = [
-            (self.schema.names(name), list(map(str, field.leaves)))
-            for name, field in (*self.schema.recorded, *self.table.columns)
-        ]
+        fields = (*self.schema.recorded, *self.columns.items())
+        leaves = [(self.schema.names(name), list(map(str, field.leaves))) for name, field in fields]
         facts = leaves, self.ring, self.rules, self.history, self.lookahead, self.part_states
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()
         return f"jaxreplay_layout_{_REVISION}_{digest[:12]}"
@@ -71,6 +69,13 @@ class Layout:
     def history(self) -> int:
         """How many earlier frames a step needs."""
         return (self.stack or 1) - 1
+
+    def with_env_axis(self, tree: Any, axis: int = 0) -> Any:
+        """The user's arrays as programs have them. With jit disabled they may be NumPy's."""
+        return jax.tree.map(lambda x: jnp.expand_dims(x, () if self.env_axis else axis), tree)
+
+    def without_env_axis(self, tree: Any, axis: int = 0) -> Any:
+        return tree if self.env_axis else jax.tree.map(lambda x: x.squeeze(axis), tree)
 
     def settle(self, rule: Rule) -> Rule:
         """A view's rule, with the conditions of this buffer."""
@@ -96,17 +101,23 @@ class Layout:
         """The ring of every index, and of the priorities."""
         return Ring(self.ring.capacity, self.ring.num_envs)
 
-    @functools.cached_property
-    def frame_ring(self) -> FrameRing:
-        ring = dataclasses.replace(self.ring, capacity=self.ring.capacity + 1)
-        return FrameRing(ring, self.schema.fields["obs"])
+    @property
+    def frame_ring(self) -> Ring:
+        return dataclasses.replace(self.ring, capacity=self.ring.capacity + 1)
 
     @functools.cached_property
-    def index_table(self) -> Table:
-        return Table(self.ring.slots, (("marker", _WORD),))
+    def tables(self) -> dict[str, Table]:
+        """`Store` says what they hold."""
+        tables = {"steps": Table(self.ring.slots, self.columns)}
+        tables |= dict.fromkeys(self.indexed, Table(self.ring.slots, {"marker": _WORD}))
+        if self.shares_frames:
+            columns = {"obs": self.schema.fields["obs"], "owner": _WORD}
+            tables["frames"] = Table(self.frame_ring.slots, columns)
+        return tables
 
     @functools.cached_property
-    def table(self) -> Table:
+    def columns(self) -> dict[str, Field]:
+        """What is kept of each step."""
         fields = self.schema.fields | dict.fromkeys(self.indexed, _WORD)
         fields |= {"timestep": Field.single((), jnp.int32), "end": _WORD}
         if self.shares_frames:
@@ -119,4 +130,4 @@ class Layout:
         # What n-step sums and returns read stands together, between the two observations.
         order = ("obs", "action", "extras", *self.indexed, "frame", "return_to_go", "timestep")
         order += ("end", "reward", "continuation", "next_obs")
-        return Table(self.ring.slots, tuple((n, fields[n]) for n in order if n in fields))
+        return {name: fields[name] for name in order if name in fields}

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
 from jaxreplay._step import PyTree, Step
-from jaxreplay._store.casting import Leaf, cast, cast_flag, flag_array, is_float, leaf_of
+from jaxreplay._store.casting import Leaf, Shape, cast, cast_flag, flag_array, is_float, leaf_of
 
 FLAGS = ("terminated", "truncated", "first")
 
@@ -49,7 +49,7 @@ class Field:
         return Field(treedef, tuple(leaf_of(name + keystr(path), x) for path, x in found))
 
     @staticmethod
-    def single(shape: tuple[int, ...], dtype: Any) -> "Field":
+    def single(shape: Shape, dtype: Any) -> "Field":
         return Field(jax.tree.structure(0), (Leaf(shape, np.dtype(dtype)),))
 
     @property
@@ -62,14 +62,12 @@ class Field:
         return tuple(path for path, _ in jax.tree.leaves_with_path(self.tree))
 
     @functools.cached_property
-    def _suffixes(self) -> list[str]:
+    def suffixes(self) -> list[str]:
+        """The paths as messages show them, such as `['x']`."""
         return [keystr(path) for path in self.paths]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Field, (self.treedef, self.leaves)
-
-    def zeros(self, leading: tuple[int, ...]) -> PyTree:
-        return jax.tree.map(lambda leaf: jnp.zeros(leading + leaf.shape, leaf.dtype), self.tree)
 
     def flatten(self, name: str, tree: PyTree) -> list[Any]:
         """What `tree` has in place of each leaf, which may be a list of numbers."""
@@ -78,18 +76,17 @@ class Field:
         except (TypeError, ValueError):
             raise self._mismatch(name, tree) from None
 
-    def check(self, name: str, tree: PyTree, leading: tuple[int, ...]) -> PyTree:
+    def check(self, name: str, tree: PyTree, leading: Shape) -> PyTree:
         """Returns `tree` cast to this field, with every leaf behind the `leading` axes."""
-        cells = zip(self._suffixes, self.flatten(name, tree), self.leaves, strict=True)
+        cells = zip(self.suffixes, self.flatten(name, tree), self.leaves, strict=True)
         return self.treedef.unflatten([cast(name + at, x, leading, leaf) for at, x, leaf in cells])
 
-    def check_part(self, name: str, tree: PyTree, leading: tuple[int, ...]) -> list[Any]:
+    def check_part(self, name: str, tree: PyTree, leading: Shape) -> list[Any]:
         """Like `check` for a sub-tree. Returns one entry for each leaf, `None` if not given."""
         given = self._match(name, tree)
-        return [
-            cast(name + keystr(path), given[i], leading, leaf) if i in given else None
-            for i, (path, leaf) in enumerate(zip(self.paths, self.leaves, strict=True))
-        ]
+        for i, x in given.items():
+            given[i] = cast(name + self.suffixes[i], x, leading, self.leaves[i])
+        return [given.get(i) for i in range(len(self.leaves))]
 
     def _match(self, name: str, tree: PyTree) -> dict[int, Any]:
         known = {_names(path): i for i, path in enumerate(self.paths)}
@@ -98,7 +95,7 @@ class Field:
         )
         for path, _ in found:
             if _names(path) not in known:
-                expected = ", ".join(name + keystr(path) for path in self.paths) or "nothing"
+                expected = ", ".join(name + at for at in self.suffixes) or "nothing"
                 raise ValueError(
                     f"{name}{keystr(path)} is not a leaf of the example given to init, which has "
                     f"{expected} there. Leave it out, or add it to the example."
@@ -107,7 +104,7 @@ class Field:
 
     def _mismatch(self, name: str, tree: PyTree) -> ValueError:
         given = self._match(name, tree)
-        if missing := [name + keystr(p) for i, p in enumerate(self.paths) if i not in given]:
+        if missing := [name + at for i, at in enumerate(self.suffixes) if i not in given]:
             return ValueError(f"Missing {', '.join(missing)}: give every leaf of init's example.")
         return ValueError(
             f"{name} has the structure {jax.tree.structure(tree)}, expected {self.treedef}. "
@@ -115,10 +112,12 @@ class Field:
         )
 
 
-def _float_field(name: str, example: Any) -> Field:
-    leaf = leaf_of(name, example)
+def _field(name: str, example: Any) -> Field:
+    if name not in ("reward", "continuation"):
+        return Field.of(f"example.{name}", example)
+    leaf = leaf_of(f"example.{name}", example)
     if leaf.dtype.kind == "c":
-        raise TypeError(f"{name} must be real, got {leaf}.")
+        raise TypeError(f"example.{name} must be real, got {leaf}.")
     return Field.single(leaf.shape, leaf.dtype if is_float(leaf) else np.float32)
 
 
@@ -141,12 +140,7 @@ class Schema:
         flags = tuple(name for name in FLAGS if name in given)
         for name in flags:
             flag_array(f"example.{name}", given.pop(name), ())
-        fields = {
-            name: (_float_field if name in ("reward", "continuation") else Field.of)(
-                f"example.{name}", value
-            )
-            for name, value in given.items()
-        }
+        fields = {name: _field(name, value) for name, value in given.items()}
         if "next_obs" in fields:
             _check_next_obs(fields["obs"], fields["next_obs"])
             fields["next_obs"] = fields["obs"]
@@ -170,39 +164,33 @@ class Schema:
         """The paths of a field's leaves, such as `obs['x']`. Any other column is one leaf."""
         if field not in self.fields:
             return [field]
-        name = "item" if self.plain else field
-        return [name + keystr(path) for path in self.fields[field].paths]
+        return [("item" if self.plain else field) + at for at in self.fields[field].suffixes]
+
+    @property
+    def leaves(self) -> dict[str, Leaf]:
+        """Every recorded leaf, by its path."""
+        pairs = [zip(self.names(name), field.leaves, strict=True) for name, field in self.recorded]
+        return dict(itertools.chain(*pairs))
 
     def require(self, user: str, *names: str) -> None:
         for name in names:
-            if self.plain or name not in self.fields:
-                got, fix = f"a Step without {name}", f"Record it: Step(..., {name}=...)."
-                if self.plain:
-                    got = "a plain item, whose keys mean nothing to the buffer"
-                    fix = f"Give init and add a Step instead: Step(obs=..., {name}=...)."
+            needs = f"{user} needs {name}, but the example given to init is"
+            if self.plain:
                 raise ValueError(
-                    f"{user} needs {name}, but the example given to init is {got}. {fix}"
+                    f"{needs} a plain item, whose keys mean nothing to the buffer. Give init and "
+                    f"add a Step instead: Step(obs=..., {name}=...)."
                 )
+            if name not in self.fields:
+                raise ValueError(f"{needs} a Step without it. Record it: Step(..., {name}=...).")
 
-    def check(self, name: str, step: PyTree, leading: tuple[int, ...]) -> Step:
+    def check(self, name: str, step: PyTree, leading: Shape) -> Step:
         """Returns what the user gave as a `Step` of arrays in their storage dtypes."""
         fields = self.fields
         if self.plain:
             return Step(None, extras=fields["extras"].check(name, step, leading))
         if not isinstance(step, Step):
-            fix = "Name its parts: Step(obs=..., action=..., reward=...)."
-            if type(step) is tuple and len(step) == 2 and isinstance(step[0], Step):
-                fix = (
-                    "An adapter returns a step and a mask: pass both, as in add(*env.step(action))."
-                )
-            elif type(step) is tuple:
-                fix = (
-                    "What env.step returns lacks the observation and action that led to it. Build "
-                    "the Step yourself, or step the env through an adapter of jaxreplay.envs."
-                )
-            raise TypeError(
-                f"{name} must be a Step, like the example; got {type(step).__name__}. {fix}"
-            )
+            got = f"got {type(step).__name__}. {_how_to_make_a_step(step)}"
+            raise TypeError(f"{name} must be a Step, like the example; {got}")
         checked = {}
         for key, value in zip(Step._fields, step, strict=True):
             if value is None:
@@ -220,18 +208,23 @@ class Schema:
         return Step(**checked)
 
 
+def _how_to_make_a_step(given: Any) -> str:
+    if type(given) is not tuple:
+        return "Name its parts: Step(obs=..., action=..., reward=...)."
+    if len(given) == 2 and isinstance(given[0], Step):
+        return "An adapter returns a step and a mask: pass both, as in add(*env.step(action))."
+    return (
+        "What env.step returns lacks the observation and action that led to it. Build the Step "
+        "yourself, or step the env through an adapter of jaxreplay.envs."
+    )
+
+
 def _check_next_obs(obs: Field, next_obs: Field) -> None:
-    if obs.treedef != next_obs.treedef:
-        raise ValueError(
-            f"example.next_obs has the structure {next_obs.treedef}, but example.obs has "
-            f"{obs.treedef}. Make them alike."
-        )
-    for path, expected, got in zip(obs.paths, obs.leaves, next_obs.leaves, strict=True):
-        if expected != got:
-            raise ValueError(
-                f"example.next_obs{keystr(path)} is {got}, but example.obs{keystr(path)} is "
-                f"{expected}. Make them alike."
-            )
+    pairs = zip(obs.suffixes, next_obs.leaves, obs.leaves, strict=False)
+    for at, got, wanted in ("'s structure", next_obs.treedef, obs.treedef), *pairs:
+        if got != wanted:
+            but = f"but example.obs{at} is {wanted}. Make them alike."
+            raise ValueError(f"example.next_obs{at} is {got}, {but}")
 
 
 def _check_continuation(continuation: Leaf, reward: Leaf) -> None:

@@ -42,7 +42,7 @@ class Episodes(View):
 
     def __post_init__(self) -> None:
         _arguments.choice("start", self.start, ("first", "uniform", "balanced"))
-        self._set(length=_arguments.integer("length", self.length))
+        self._accept(_arguments.integer, "length")
 
     def rule(self) -> Rule:
         return Rule(first_only=True, finished_only=True, lookahead="episode")

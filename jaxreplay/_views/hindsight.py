@@ -10,15 +10,15 @@ from jax import Array
 
 from jaxreplay import _arguments
 from jaxreplay._arrays import random
-from jaxreplay._arrays.indexing import (
-    align,
-    running_sum,
-)
+from jaxreplay._arrays.indexing import running_sum, select
 from jaxreplay._config import Config
 from jaxreplay._parts.reader import Reader
 from jaxreplay._step import PyTree, Step, StepId, moved
 from jaxreplay._store.casting import cast, cast_flag, leaf_of
 from jaxreplay._store.schema import Schema
+
+Goals = dict[str, Any]
+"""Those of a batch, as the `replace` and `where` of `Reader.at`."""
 
 
 class Hindsight(Config):
@@ -63,14 +63,11 @@ class Hindsight(Config):
     with_step: bool = False
 
     def __post_init__(self) -> None:
-        _arguments.function("reward_fn", self.reward_fn)
         _arguments.choice("strategy", self.strategy, ("future", "final", "episode", "geometric"))
-        self._set(fraction=_arguments.number("fraction", self.fraction, high=1.0))
-        self._set(with_step=_arguments.boolean("with_step", self.with_step))
-        if self.horizon is not None:
-            self._set(horizon=_arguments.integer("horizon", self.horizon))
-        if self.terminated_fn is not None:
-            _arguments.function("terminated_fn", self.terminated_fn)
+        self._accept(_arguments.function, "reward_fn", "terminated_fn")
+        self._accept(_arguments.number, "fraction", high=1.0)
+        self._accept(_arguments.integer, "horizon")
+        self._accept(_arguments.boolean, "with_step")
         if self.achieved == self.desired:
             raise ValueError(f"achieved and desired must differ, but both are {self.desired!r}.")
 
@@ -91,8 +88,7 @@ class Hindsight(Config):
                 "Hindsight puts one in place of the other, so make them alike."
             )
 
-    def _goals(self, reader: Reader, anchor: StepId, gamma: Any) -> dict[str, Any]:
-        """Draws the goals of a batch, as the `replace` and `where` of `Reader.at`."""
+    def _goals(self, reader: Reader, anchor: StepId, gamma: Any) -> Goals:
         key, last = reader.key(), reader.steps_after(anchor)
         offset = last = last if self.horizon is None else jnp.minimum(last, self.horizon - 1)
         if self.strategy == "geometric":
@@ -104,9 +100,7 @@ class Hindsight(Config):
         chosen = random.fractions(key, last.shape, stream=1)[0] < self.fraction
         return {"replace": {self.desired: reached[self.achieved]}, "where": chosen}
 
-    def _relabel(
-        self, reader: Reader, anchor: StepId, n: int, replace: dict[str, PyTree], where: Array
-    ) -> tuple[Step, Array]:
+    def _relabel(self, reader: Reader, anchor: StepId, n: int, goals: Goals) -> tuple[Step, Array]:
         """`[B, n]` steps under their new goals, and which come before the first new termination."""
         fields = None if self.with_step else ["reward", "continuation", "next_obs"]
         run, used, *_ = reader.run(anchor, 0, n, fields, raw=True)
@@ -117,8 +111,8 @@ class Hindsight(Config):
                 value = getattr(self, name)(step.next_obs[self.achieved], goal, *more)
                 return check(f"{name}'s result", value)
 
-            values = jax.vmap(jax.vmap(one, (0, None)))(run, replace[self.desired])
-            return jnp.where(align(where, old), values, old)
+            values = jax.vmap(jax.vmap(one, (0, None)))(run, goals["replace"][self.desired])
+            return select(goals["where"], values, old)
 
         leaf = leaf_of("reward", reader.example.reward)
         reward = new("reward_fn", lambda name, x: cast(name, x, (), leaf), run.reward)

@@ -46,7 +46,7 @@ class Tape(View):
     _joins_anchors = True
 
     def __post_init__(self) -> None:
-        self._set(length=_arguments.integer("length", self.length))
+        self._accept(_arguments.integer, "length")
 
     def rule(self) -> Rule:
         return Rule(first_only=True, finished_only=True, lookahead="episode")

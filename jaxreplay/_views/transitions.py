@@ -8,12 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import (
-    align,
-    count,
-    iota,
-    zero_unless,
-)
+from jaxreplay._arrays.indexing import align, count, iota, zero_unless
 from jaxreplay._arrays.returns import against, float_dtype, n_step_sum, spread
 from jaxreplay._parts.reader import Reader
 from jaxreplay._parts.view import View
@@ -54,19 +49,13 @@ class Transitions(View):
     max_n_step: int | None = None
 
     def __post_init__(self) -> None:
-        _arguments.instance("hindsight", self.hindsight, Hindsight)
-        self._set(gamma=_arguments.traceable_number("gamma", self.gamma, high=1.0))
-        if self.max_n_step is not None:
-            self._set(
-                n_step=_arguments.traceable_integer("n_step", self.n_step, -_arguments.INT32_MAX),
-                max_n_step=_arguments.integer("max_n_step", self.max_n_step),
-            )
-        elif isinstance(self.n_step, jax.core.Tracer):
-            raise TypeError(
-                "n_step is traced, so it needs a bound: Transitions(..., max_n_step=10)."
-            )
-        else:
-            self._set(n_step=_arguments.integer("n_step", self.n_step))
+        self._accept(_arguments.instance, "hindsight", kind=Hindsight)
+        self._accept(_arguments.traceable_number, "gamma", high=1.0)
+        self._accept(_arguments.integer, "max_n_step")
+        if self.max_n_step is None and isinstance(self.n_step, jax.core.Tracer):
+            raise TypeError("n_step is traced, so give a bound: Transitions(..., max_n_step=10).")
+        least = -_arguments.INT32_MAX if self.max_n_step else 1
+        self._accept(_arguments.traceable_integer, "n_step", minimum=least)
 
     def _is_traced(self, name: str) -> bool:
         return name == "gamma" or (name == "n_step" and self.max_n_step is not None)
@@ -88,7 +77,7 @@ class Transitions(View):
         goals = self.hindsight._goals(reader, anchor, self.gamma) if self.hindsight else {}
         first = reader.at(anchor, None if n == 1 else ["obs", "action", "extras"], **goals)
         if self.hindsight:
-            run, used = self.hindsight._relabel(reader, anchor, n, **goals)
+            run, used = self.hindsight._relabel(reader, anchor, n, goals)
         elif n > 1:
             run, used, id, *_ = reader.run(anchor, 0, n, ["reward", "continuation"])
             if not recorded:
@@ -101,9 +90,7 @@ class Transitions(View):
 
         steps = count(used, 1)
         is_last = iota(used.shape, 1) == steps[:, None] - 1
-        terminated, truncated = (
-            (flag & is_last).any(1) for flag in (run.terminated, run.truncated)
-        )
+        terminated, truncated = ((x & is_last).any(1) for x in (run.terminated, run.truncated))
         if not recorded:
             following = moved(anchor, steps - terminated.astype(jnp.int32))
             next_obs = reader.at(following, ["obs"]).data.obs
@@ -112,18 +99,9 @@ class Transitions(View):
         else:
             next_obs = first.data.next_obs
         reward, discount = _fold(run, used, self.gamma)
-        data = Transition(
-            obs=first.data.obs,
-            action=first.data.action,
-            reward=reward,
-            discount=discount,
-            next_obs=next_obs,
-            terminated=terminated,
-            truncated=truncated,
-            steps=steps,
-            extras=first.data.extras,
-        )
-        return first.replace(data=data, mask=True)
+        obs, action, extras = first.data.obs, first.data.action, first.data.extras
+        data = obs, action, reward, discount, next_obs, terminated, truncated, steps, extras
+        return first.replace(data=Transition(*data), mask=True)
 
     def _check_buffer(self, buffer: Any) -> None:
         if self.hindsight and buffer.return_to_go is not None:

@@ -6,14 +6,11 @@ from typing import Any, Literal
 import jax.numpy as jnp
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import (
-    count,
-    iota,
-)
+from jaxreplay._arrays.indexing import count, iota
 from jaxreplay._parts.reader import Reader
 from jaxreplay._parts.view import View
 from jaxreplay._sample import Rows
-from jaxreplay._step import StepId, moved
+from jaxreplay._step import StepId, around
 from jaxreplay._store.rule import Rule
 
 
@@ -57,12 +54,9 @@ class Windows(View):
     def __post_init__(self) -> None:
         _arguments.choice("episodes", self.episodes, ("within", "cross", "pad"))
         _arguments.choice("fill", self.fill, ("zero", "edge"))
-        self._set(
-            before=_arguments.integer("before", self.before, 0),
-            length=_arguments.integer("length", self.length),
-            stride=_arguments.integer("stride", self.stride),
-            include_last=_arguments.boolean("include_last", self.include_last),
-        )
+        self._accept(_arguments.integer, "length", "stride")
+        self._accept(_arguments.integer, "before", minimum=0)
+        self._accept(_arguments.boolean, "include_last")
         if not self.include_last and self.episodes != "within":
             raise ValueError(f'include_last=False needs episodes="within", got "{self.episodes}".')
 
@@ -86,8 +80,7 @@ class Windows(View):
         first = -count(real.mask[:, : self.before], 1)[:, None]
         last = first + count(real.mask, 1)[:, None] - 1
         offset = jnp.clip(iota(real.mask.shape, 1) - self.before, first, last)
-        nearest = moved(StepId(anchor.env[:, None], anchor.step[:, None]), offset)
-        return reader.at(nearest).replace(mask=real.mask)
+        return reader.at(around(anchor, offset)).replace(mask=real.mask)
 
     @property
     def zeroes_padding(self) -> bool:

@@ -233,9 +233,9 @@ class _Probe(View):
         return self.view.rule()
 
     def rows(self, reader: Reader, anchor: StepId) -> Rows:
-        watched, keys = copy.copy(reader), reader.key
+        watched = copy.copy(reader)
         watched.__class__ = _Spoiling if self.spoil else Reader
-        watched._keys = lambda: self.on_key(True) or keys()
+        watched._keys = (self.on_key(True) or key for key in reader._keys)
         return self.view.rows(watched, anchor)
 
     @property

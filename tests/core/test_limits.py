@@ -83,7 +83,7 @@ class TestNormalize:
 
 def test_an_endless_episode_outlives_its_timestep():
     buffer = Buffer(12, view=(Windows(3, stride=2), Windows(3, episodes="pad")))
-    state = with_fields(buffer.init(0), 2**31 - 7, ".timestep")
+    state = with_fields(buffer.init(0), 2**31 - 7, ".open_timestep")
     for part in np.arange(12).reshape(3, 4):
         state = buffer.extend(state, part)
     batch = jax.device_get(buffer.sample(state, KEY, 256))

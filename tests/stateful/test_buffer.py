@@ -287,9 +287,9 @@ def test_prefetch_draws_once_for_each_call_while_gamma_is_annealed(monkeypatch):
     step, draws = Step(0, reward=0.0, next_obs=0), []
     replay = StatefulBuffer(Buffer(2, view=Transitions()), step, prefetch=2)
     replay.add(step)
-    draw = replay._draw
+    draw = replay._batches._draw
     monkeypatch.setattr(
-        replay, "_draw", lambda *args: draws.append(args[1][0].gamma) or draw(*args)
+        replay._batches, "_draw", lambda *args: draws.append(args[1][0].gamma) or draw(*args)
     )
     for gamma in (0.1, 0.2, 0.3, 0.3):
         replay.sample(4, view=Transitions(gamma=gamma))

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from jaxreplay import Buffer, Frames, Priority, Step, Transitions, Windows, _xla
 from jaxreplay._arrays import sum_tree
 from jaxreplay._arrays.returns import discounted_sums
-from jaxreplay._store.sheet import Sheet
+from jaxreplay._store.table import Sheet
 from tests.model.comparing import assert_frequencies
 from tests.xla.arms import PLATFORMS, arms_of
 

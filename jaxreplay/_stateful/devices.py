@@ -1,11 +1,21 @@
-"""Devices, and what holds them, as things that can be pickled."""
+"""Devices and shardings: moving arrays to them, and pickling them."""
 
+import dataclasses
 import io
 import pickle
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+def whole(place: Any) -> Any:
+    """The same devices, each with all of an array."""
+    return NamedSharding(place.mesh, PartitionSpec()) if isinstance(place, NamedSharding) else place
+
+
+def moved_to(place: Any, tree: Any) -> Any:
+    return tree if place is None else jax.device_put(tree, place)
 
 
 class _Pickler(pickle.Pickler):
@@ -23,12 +33,12 @@ def _device(platform: str, index: int) -> jax.Device:
     return jax.local_devices(backend=platform)[index]
 
 
+@dataclasses.dataclass
 class Portable:
     """Pickles as its `value`, in which each device stands for that of its position."""
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    value: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _Pickler(file := io.BytesIO()).dump(self._value)
+        _Pickler(file := io.BytesIO()).dump(self.value)
         return pickle.loads, (file.getvalue(),)
