@@ -15,7 +15,7 @@ from benchmarks.rows import BATCH
 from benchmarks.timing import OURS, Builders, Loop, store_arrays
 from jaxreplay import Transitions, absent_devices
 from jaxreplay._compiled import copies, lowering
-from jaxreplay._compiled.program import Program
+from jaxreplay._compiled.hlo import Hlo
 from jaxreplay._compiled.targets import TARGETS
 
 __all__ = ["LOOPS", "TARGETS", "inspect", "tabulate"]
@@ -78,7 +78,7 @@ def inspect(loop: Loop, target: str) -> Facts:
     loop, state = dataclasses.replace(loop, body=body), jax.eval_shape(loop.init)
     scan = jax.jit(loop.scan, donate_argnums=0)
     compiled: Any = lowering.lower(scan, loop.arguments(state), device).compile()
-    program, capacity = Program(compiled.as_text()), loop.stream.capacity
+    program, capacity = Hlo(compiled.as_text()), loop.stream.capacity
     found = copies.copies(program, store_arrays(state, loop.stream))
     # The outermost loops are the scan and any that convert an array at the call's boundary.
     step = max((x.called[0] for x in program.loops()), key=lambda x: len(program.kernels(x)))

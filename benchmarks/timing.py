@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.data import Fields, Stream
 from jaxreplay._compiled import copies
-from jaxreplay._compiled.program import Array, Program
+from jaxreplay._compiled.hlo import Array, Hlo
 
 OURS, FLOOR = "jaxreplay", "floor"
 
@@ -55,7 +55,7 @@ def donated(
         nonlocal state
         state = jax.block_until_ready(compiled(state, *args))
 
-    found = copies.copies(Program(compiled.as_text() or ""), store)
+    found = copies.copies(Hlo(compiled.as_text() or ""), store)
     return Runner(run, steps, seconds, copies=len(found))
 
 

@@ -17,16 +17,12 @@ from jaxreplay._options.frames import Frames
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._options.normalize import Normalize
 from jaxreplay._options.return_to_go import ReturnToGo
-from jaxreplay._parts.sampler import Sampler
-from jaxreplay._parts.view import View
+from jaxreplay._parts import Sampler, View
 from jaxreplay._samplers.priority import Priority
 from jaxreplay._samplers.uniform import Uniform
+from jaxreplay._schema import Schema
 from jaxreplay._step import PyTree
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.ring import Ring
-from jaxreplay._store.rule import WHOLE_EPISODES, Rule
-from jaxreplay._store.schema import Schema
-from jaxreplay._store.store import Store
+from jaxreplay._store import WHOLE_EPISODES, Layout, Ring, Rule, Store
 from jaxreplay._views.steps import Steps
 from jaxreplay._xla import vary_like
 
@@ -150,9 +146,9 @@ class Buffer(Config, Methods):
         return Parts(tuple(filter(None, options)), (sampler, then) if then else (sampler,))
 
     @functools.cached_property
-    def _served(self) -> dict[type[State], int]:
-        """The types of state that have been found to fit, and the length of their counters."""
-        return {}
+    def _served(self) -> set[type[State]]:
+        """The types of state that have been found to fit."""
+        return set()
 
     def _layout_for(self, given: Schema) -> Layout:
         return (_layout if is_hashable(self) else _layout.__wrapped__)(self, given)
@@ -161,21 +157,17 @@ class Buffer(Config, Methods):
         """Refuses a view that cannot work here, whatever the example."""
         if not isinstance(rule := view.rule(), Rule):
             raise TypeError(f"{view!r}.rule must return a Rule, got {rule!r}.")
-        view._check_buffer(self)
-        if self.frames and self.frames.pad is None and (rule.first_only or not rule.within_episode):
+        if rule.before + 1 + rule.after > self._ring.capacity:
             raise ValueError(
-                f"{view!r} holds the first steps of episodes, which Frames(pad=None) leaves out. "
-                'Use pad="repeat" or pad="zero".'
+                f"{view!r} is longer than the {self._ring.capacity} steps that each env holds. "
+                'Raise capacity, shorten it, or for Windows use episodes="pad".'
             )
+        for part in (*self._parts.options, sampler):
+            part._check_view(view, rule)
         if view._joins_anchors and sampler != _UNIFORM:
             raise ValueError(
                 f"{type(view).__name__} takes no priorities, and no sampler but Uniform(); got "
                 f"{sampler!r}. Drop it, or declare another view first."
-            )
-        if sampler._defines("take") and rule.lookahead is None:
-            raise ValueError(
-                f"{sampler!r} must know when a row of {view!r} can no longer grow. Give its Rule a "
-                "lookahead: how many later steps a row reads."
             )
 
     def _doubt(self) -> str | None:

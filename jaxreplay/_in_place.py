@@ -8,7 +8,7 @@ import jax
 
 from jaxreplay import _xla
 from jaxreplay._compiled import copies, lowering
-from jaxreplay._compiled.program import Array, Program
+from jaxreplay._compiled.hlo import Array, Hlo
 from jaxreplay._compiled.targets import absent_devices
 from jaxreplay._core.state import State
 
@@ -122,13 +122,13 @@ def assert_in_place(
         target if target is None or isinstance(target, jax.Device) else absent_devices(target)[0]
     )
     lowered = lowering.lower(fn, args, device)
-    arrays = copies.stores(Program(lowered.as_text(dialect="hlo", debug_info=True)))
+    arrays = copies.stores(Hlo(lowered.as_text(dialect="hlo", debug_info=True)))
     held = lowering.states((args, lowered.out_info))
     arrays |= {Array.of(x) for state in held for x in state.bulk}
     if not arrays:
         raise ValueError("fn neither takes nor returns a buffer's state. Pass it as an argument.")
 
-    found = copies.copies(Program(lowered.compile().as_text() or ""), arrays)
+    found = copies.copies(Hlo(lowered.compile().as_text() or ""), arrays)
     if not found:
         return
     given = [x for x in jax.tree.leaves(lowered.args_info) if not _xla.is_key(x)]

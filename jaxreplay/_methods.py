@@ -13,15 +13,14 @@ from jaxreplay._arrays.random import key_words
 from jaxreplay._core import inputs, reading, stats, writing
 from jaxreplay._core.program import Program
 from jaxreplay._core.reading import Choice
-from jaxreplay._core.state import State, counter_words
+from jaxreplay._core.state import State
 from jaxreplay._core.stats import EpisodeStats, Stats
 from jaxreplay._options.normalize import Normalize
-from jaxreplay._parts.sampler import Sampler
-from jaxreplay._parts.view import View
+from jaxreplay._parts import Sampler, View
 from jaxreplay._sample import Sample
 from jaxreplay._samplers.priority import Priority
 from jaxreplay._step import PyTree, StepId
-from jaxreplay._store.layout import Layout
+from jaxreplay._store import Layout
 
 if TYPE_CHECKING:
     from jaxreplay._buffer import Buffer
@@ -58,21 +57,19 @@ class Methods(abc.ABC):
     def _layout(self, state: Any) -> Layout:
         """The layout of `state`, if the state belongs to this buffer."""
         if not isinstance(state, State):
-            raise TypeError(
-                f"state must come from buffer.init(example), got {type(state).__name__}. It is the "
-                "first argument; each update returns the next one."
-            )
-        if (words := self._local._served.get(type(state))) is None:
+            got = f"got {type(state).__name__}. It comes first, and each update returns the next."
+            raise TypeError(f"state must come from buffer.init(example), {got}")
+        if type(state) not in self._local._served:
             if self._local._layout_for(state.layout.given) != state.layout:
                 raise ValueError(
                     "state comes from a Buffer with another capacity, num_envs, view or option. "
                     "Use that buffer, or move the data with jaxreplay.save and jaxreplay.load."
                 )
-            words = self._local._served[type(state)] = counter_words(state.layout)
+            self._local._served.add(type(state))
         *batch, found, num_envs = state.counters.shape
-        if batch or found != words * self._devices:
+        if batch or found != state.words * self._devices:
             raise ValueError(
-                f"state holds envs of shape {(*batch, num_envs * found // words)}, expected "
+                f"state holds envs of shape {(*batch, num_envs * found // state.words)}, expected "
                 f"{(num_envs * self._devices,)}. Call the method under jax.vmap for a batch of "
                 "states, and through its ShardedBuffer for a sharded one."
             )

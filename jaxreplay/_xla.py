@@ -86,9 +86,8 @@ def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
             limits = [n if kept else 1 for n, kept in zip(leaf.shape, whole, strict=True)]
             corner = lax.slice(leaf, (0,) * leaf.ndim, limits).astype(bool)
             rest = tuple(range(axes, leaf.ndim))
-            seen += (corner.any(rest) if any(whole[axes:]) else corner.squeeze(rest)).astype(
-                jnp.uint32
-            )
+            corner = corner.any(rest) if any(whole[axes:]) else corner.squeeze(rest)
+            seen += corner.astype(jnp.uint32)
     zero = once(seen >> 31).astype(x.dtype)
     return x ^ zero.reshape(zero.shape + (1,) * (x.ndim - axes))
 

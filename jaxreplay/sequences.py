@@ -17,8 +17,8 @@ from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import zero_unless
 from jaxreplay._arrays.returns import against, float_dtype, spread
 from jaxreplay._sample import Sample
+from jaxreplay._schema import cast_flag
 from jaxreplay._step import PyTree, Step, valid_where
-from jaxreplay._store.casting import cast_flag
 
 __all__ = ["advantages", "associative_scan", "discounted_returns", "segments"]
 
@@ -264,7 +264,9 @@ class _Run(NamedTuple):
 def _sum_backwards(total: Array, decay: Array, last: Array) -> Array:
     """`G[t] = total[t] + (1 - decay[t]) * G[t + 1]`, or only `total[t]` at a last step.
 
-    Like `return_to_go`, it carries `1 - discount`, which float32 holds far better near 1.
+    Like `return_to_go`, it carries `1 - discount`, which float32 holds far better near 1. It
+    cannot share that sum, which takes a discount of 0 for an episode's end and so has no gradient
+    there.
     """
 
     def chain(after: list[Array], before: list[Array]) -> list[Array]:

@@ -27,7 +27,7 @@ from jaxreplay import (
     assert_in_place,
 )
 from jaxreplay._compiled import copies, lowering
-from jaxreplay._compiled.program import Array, Program
+from jaxreplay._compiled.hlo import Array, Hlo
 from jaxreplay._compiled.targets import TARGETS, missing_compiler
 from tests.loops import SETTINGS, Loop
 
@@ -55,9 +55,9 @@ def _lean(target, fn, *args, loops=None, scratch=2**24):
     """Compiles `fn`, and checks for copies, for loops such as a gather row by row, and scratch."""
     lowered = lowering.lower(fn, args, absent_devices(target)[0])
     compiled = lowered.compile()
-    program, (state,) = Program(compiled.as_text()), lowering.states(args)
+    program, (state,) = Hlo(compiled.as_text()), lowering.states(args)
     levels = state.entries["Priority"].tree[:2] if "Priority" in state.entries else ()
-    arrays = copies.stores(Program(lowered.as_text(dialect="hlo", debug_info=True)))
+    arrays = copies.stores(Hlo(lowered.as_text(dialect="hlo", debug_info=True)))
     assert copies.copies(program, arrays | {Array.of(x) for x in (*state.bulk, *levels)}) == []
     assert loops is None or len(program.loops()) == loops
     assert compiled.memory_analysis().temp_size_in_bytes < scratch

@@ -13,7 +13,7 @@ import pytest
 import jaxreplay
 from jaxreplay import Buffer, Step, Transitions, _xla, assert_in_place
 from jaxreplay._compiled import copies, targets
-from jaxreplay._compiled.program import Array, Program
+from jaxreplay._compiled.hlo import Array, Hlo
 from tests.loops import AS_SHIPPED, NUM_ENVS, Loop, settings
 
 KEY = jax.random.key(0)
@@ -199,7 +199,7 @@ def test_a_store_of_zeros_made_inside_may_be_copied():
 
 def test_an_asynchronous_copy_counts_unless_it_is_a_tpus_caching():
     def found(space):
-        program = Program(
+        program = Hlo(
             "ENTRY %main (p: u32[9,128]) -> u32[9,128] {\n"
             "  %p = u32[9,128]{1,0} parameter(0)\n"
             f"  %a = (u32[9,128]{{1,0{space}}}, u32[9,128]{{1,0}}, u32[]{{:S(2)}}) copy-start(%p)\n"

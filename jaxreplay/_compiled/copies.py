@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import NamedTuple
 
-from jaxreplay._compiled.program import FREE, Array, Instruction, Program
+from jaxreplay._compiled.hlo import FREE, Array, Hlo, Instruction
 from jaxreplay._xla import STORE_SCOPE
 
 _IN_PLACE = ("scatter", "dynamic-update-slice")
@@ -15,7 +15,7 @@ class Copy(NamedTuple):
     in_loop: bool
 
 
-def stores(unoptimised: Program) -> set[Array]:
+def stores(unoptimised: Hlo) -> set[Array]:
     """The large arrays that the program reads or writes, also those made or batched inside it."""
     return {
         instruction.operands[0].results[0]
@@ -25,7 +25,7 @@ def stores(unoptimised: Program) -> set[Array]:
     }
 
 
-def copies(program: Program, arrays: Set[Array]) -> list[Copy]:
+def copies(program: Hlo, arrays: Set[Array]) -> list[Copy]:
     """Everything that makes one of `arrays` anew, other than filling it with a constant."""
     if all(arrays.isdisjoint(instruction.results) for instruction in program.walk()):
         raise ValueError(
@@ -44,7 +44,7 @@ def copies(program: Program, arrays: Set[Array]) -> list[Copy]:
     return found
 
 
-def _makers(program: Program, instruction: Instruction) -> list[tuple[Array, Instruction]]:
+def _makers(program: Hlo, instruction: Instruction) -> list[tuple[Array, Instruction]]:
     """Each result, and what computed it before any writes in place."""
     if instruction.operation != "fusion":
         return [(array, instruction) for array in instruction.results[:1]]
@@ -61,13 +61,13 @@ def _makers(program: Program, instruction: Instruction) -> list[tuple[Array, Ins
     return makers
 
 
-def _is_harmless(program: Program, maker: Instruction) -> bool:
+def _is_harmless(program: Hlo, maker: Instruction) -> bool:
     if maker.operation in (*FREE, *_IN_PLACE) or maker.operation.endswith("-done"):
         return True
     return _is_constant(program, maker) or _is_caching(maker)
 
 
-def _is_constant(program: Program, maker: Instruction) -> bool:
+def _is_constant(program: Hlo, maker: Instruction) -> bool:
     if maker.operation in ("copy", "copy-start", "bitcast", "reshape"):
         return _is_constant(program, maker.operands[0])
     if maker.operation == "fusion":

@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.returns import float_dtype
+from jaxreplay._schema import Leaf, Shape, cast, cast_flag, field_names, leaf_of
 from jaxreplay._step import PyTree, Step, StepId
-from jaxreplay._store.casting import Leaf, Shape, cast, cast_flag, leaf_of
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.schema import field_names
+from jaxreplay._store import Layout
 
 
 def owned(tree: PyTree) -> PyTree:

@@ -12,14 +12,11 @@ from jax import Array, lax
 from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import iota, select, split, zero_unless
 from jaxreplay._core.program import Call, program
-from jaxreplay._parts.reader import Reader
-from jaxreplay._parts.sampler import Sampler
-from jaxreplay._parts.view import View, masked
+from jaxreplay._parts import Reader, Sampler, View, masked
 from jaxreplay._sample import Sample, map_ids
+from jaxreplay._schema import only_fields
 from jaxreplay._step import PyTree, StepId, valid_where
-from jaxreplay._store.anchors import Anchors
-from jaxreplay._store.rule import Rule
-from jaxreplay._store.schema import only_fields
+from jaxreplay._store import Anchors, Rule
 from jaxreplay._xla import after
 
 

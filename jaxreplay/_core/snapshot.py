@@ -12,14 +12,9 @@ from jaxreplay._arrays.indexing import iota
 from jaxreplay._arrays.moments import Total
 from jaxreplay._core.state import Parts, State, empty
 from jaxreplay._core.writing import catch_up
-from jaxreplay._parts.part import Saved, Write
-from jaxreplay._parts.reader import Reader
+from jaxreplay._parts import Reader, Saved, Write
 from jaxreplay._step import Step, StepId
-from jaxreplay._store import anchors
-from jaxreplay._store.episodes import Progress
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.ring import Cursor
-from jaxreplay._store.store import flags_of
+from jaxreplay._store import Anchors, Cursor, Layout, Progress, flags_of, oldest_position, refresh
 
 Facts = dict[str, Any]
 
@@ -31,8 +26,8 @@ def counters_and_totals(parts: Parts, state: State) -> tuple[Facts, Facts]:
     counters["running_return"] = np.stack(store.progress.running_return, axis=-1)
     counters["added"] = store.wraps.astype(np.int64) << 32 | store.cursor.count.astype(np.int64)
     if any(state.own(sampler) is not None for sampler in parts.samplers):
-        counters["anchors_before"] = anchors.oldest_position(state.store)
-        counters["anchors"] = anchors.Anchors(state.store).count
+        counters["anchors_before"] = oldest_position(state.store)
+        counters["anchors"] = Anchors(state.store).count
     totals = {"writes": state.entries["writes"]} if state.layout.schema.plain else {}
     for part in parts.all:
         for name, x in part._export(state.own(part), state.layout).items():
@@ -92,4 +87,4 @@ def finish(parts: Parts, state: State, saved: Saved) -> State:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _with_progress(state: State, progress: Progress) -> State:
-    return state.replace(anchors.refresh(state.store.replace(progress=progress)))
+    return state.replace(refresh(state.store.replace(progress=progress)))

@@ -9,12 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._core import memory
-from jaxreplay._parts.part import Option, Part
-from jaxreplay._parts.sampler import Sampler
+from jaxreplay._parts import Option, Part, Sampler
 from jaxreplay._step import PyTree
-from jaxreplay._store import bits
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.store import Store
+from jaxreplay._store import Layout, Store, pack, unpack
 from jaxreplay._xla import ROW
 
 
@@ -50,6 +47,8 @@ class State(_Keyed):
     # layout's key, so they refuse to restore the arrays of another layout.
     __slots__ = ()
     layout: ClassVar[Layout]
+    words: ClassVar[int]  # The rows of `counters`, on one device.
+    _bare: ClassVar[Store]  # The shapes of what they hold.
 
     @property
     def example(self) -> PyTree:
@@ -89,7 +88,7 @@ class State(_Keyed):
 
     @property
     def store(self) -> Store:
-        return _unpack(self.counters, self.layout).replace(tables=self.entries["tables"])
+        return _unpack(self.counters, type(self)).replace(tables=self.entries["tables"])
 
     def own(self, part: Part) -> PyTree:
         return self.entries.get(type(part).__name__)
@@ -114,13 +113,13 @@ class State(_Keyed):
         return _unpickle, (self.layout, self.arrays)
 
     def __repr__(self) -> str:
-        layout, words = self.layout, self.counters
+        layout, counters = self.layout, self.counters
         if not all(hasattr(x, "dtype") for x in jax.tree.leaves(self)):
             return f"State({layout.ring.slots:,} steps, with leaves that are not arrays)"
-        held, envs = "?", words.size // counter_words(layout)
+        held, envs = "?", counters.size // self.words
         with contextlib.suppress(TypeError, RuntimeError):  # They are traced, donated or elsewhere.
-            shape = (-1, counter_words(layout), layout.ring.num_envs)  # Sizes are the first words.
-            held = f"{np.asarray(words).reshape(shape)[:, 0].sum(dtype=np.int64):,}"
+            shape = (-1, self.words, layout.ring.num_envs)  # Sizes are the first words.
+            held = f"{np.asarray(counters).reshape(shape)[:, 0].sum(dtype=np.int64):,}"
         leaves = [f"{name}: {leaf}" for name, leaf in layout.schema.leaves.items()]
         shown = ", ".join(leaves[:8]) + (f" and {len(leaves) - 8} more" if leaves[8:] else "")
         steps = f"{held} of {layout.ring.capacity * envs:,} steps, {envs} env{'s' * (envs != 1)}"
@@ -129,26 +128,18 @@ class State(_Keyed):
 
 @functools.cache
 def state_type(layout: Layout) -> type[State]:
-    return type("State", (State,), {"__slots__": (), "layout": layout, "__module__": __name__})
-
-
-@functools.cache
-def _counter_shapes(layout: Layout) -> Store:
-    return jax.eval_shape(lambda: Store.zeros(layout)).replace(tables={})
-
-
-@functools.cache
-def counter_words(layout: Layout) -> int:
-    return len(jax.eval_shape(bits.pack, _counter_shapes(layout)))
+    bare = jax.eval_shape(lambda: Store.zeros(layout)).replace(tables={})
+    facts = {"layout": layout, "_bare": bare, "words": len(jax.eval_shape(pack, bare))}
+    return type("State", (State,), {"__slots__": (), "__module__": __name__} | facts)
 
 
 def _entries(store: Store) -> dict[str, Any]:
-    return {"counters": bits.pack(store.replace(tables={})), "tables": store.tables}
+    return {"counters": pack(store.replace(tables={})), "tables": store.tables}
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _unpack(words: jax.Array, layout: Layout) -> Store:
-    return bits.unpack(words, _counter_shapes(layout))
+def _unpack(words: jax.Array, kind: type[State]) -> Store:
+    return unpack(words, kind._bare)
 
 
 _MIGRATE = (

@@ -11,7 +11,7 @@ from jax import Array
 from jaxreplay._arrays.indexing import count, iota
 from jaxreplay._core.program import Call, program
 from jaxreplay._step import StepId, valid_where
-from jaxreplay._store.store import flags_of
+from jaxreplay._store import flags_of
 
 _BINS = 50
 

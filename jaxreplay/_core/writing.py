@@ -11,11 +11,9 @@ from jaxreplay._arrays.indexing import count, iota, running_sum, take
 from jaxreplay._core import memory
 from jaxreplay._core.program import Call, program
 from jaxreplay._core.state import Parts, State
-from jaxreplay._parts.part import Write
+from jaxreplay._parts import Write
 from jaxreplay._step import Step, StepId
-from jaxreplay._store import anchors
-from jaxreplay._store.anchors import Anchors
-from jaxreplay._store.store import Store
+from jaxreplay._store import Anchors, Store, change, refresh
 from jaxreplay._xla import after, as_bits, from_bits, vary_like
 
 # `extend` writes blocks of about this size, which bounds its scratch memory.
@@ -53,14 +51,14 @@ def _advance(parts: Parts, state: State, cut: _Cut, steps: Step | None, added: A
     live = iota((length, len(added))) < added[None]
     state, store = catch_up(parts, state, store, Write(steps, live, old.open_steps + added))
 
-    store = anchors.refresh(store)
+    store = refresh(store)
     for sampler in parts.samplers:
         if (own := state.own(sampler)) is not None:
             span, now = Anchors(old)._span, Anchors(store)
             given = jax.tree.map(lambda x: x[0], steps), cut  # A sample may have led to them.
             span = span._replace(count=after(span.count, given, axes=1))
-            change = anchors.change(span, after_cut, now, length)
-            state = state.with_own(sampler, sampler._observed(own, now, change))
+            new = sampler._observed(own, now, change(span, after_cut, now, length))
+            state = state.with_own(sampler, new)
     return state.replace(store)
 
 
@@ -122,7 +120,7 @@ def end_episodes(call: Call, mask: Array | None, terminated: Array) -> State:
 
 @program()
 def clear(call: Call, *, keep_stats: bool) -> State:
-    state, store = call.state, anchors.refresh(call.state.store.clear())
+    state, store = call.state, refresh(call.state.store.clear())
     if not keep_stats:
         store = store.replace(progress=store.progress.without_stats())
     for part in call.parts.all:

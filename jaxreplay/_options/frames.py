@@ -9,11 +9,10 @@ from jax import Array
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import blank_unless, iota
-from jaxreplay._parts.part import Option
+from jaxreplay._parts import Option
+from jaxreplay._schema import Field, Leaf, Schema
 from jaxreplay._step import PyTree, Step
-from jaxreplay._store.casting import Leaf
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.schema import Field, Schema
+from jaxreplay._store import Layout, Rule
 
 
 class Frames(Option):
@@ -59,6 +58,11 @@ class Frames(Option):
     def _stack_axis(self, frame_ndim: int) -> int:
         """The stack's axis counted from the end, where batch axes do not move it."""
         return self.axis if self.axis < 0 else self.axis - frame_ndim - 1
+
+    def _check_view(self, view: object, rule: Rule) -> None:
+        if self.pad is None and (rule.first_only or not rule.within_episode):
+            fix = 'Frames(pad=None) leaves those out. Use pad="repeat" or pad="zero".'
+            raise ValueError(f"{view!r} holds the first steps of episodes. {fix}")
 
     def _arrange(self, layout: Layout) -> Layout:
         layout.given.require("Frames", "obs")

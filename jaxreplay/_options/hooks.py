@@ -10,13 +10,10 @@ from jax import Array
 from jaxreplay import _arguments
 from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import iota, take, zero_unless
-from jaxreplay._parts.part import Option
-from jaxreplay._parts.reader import Reader
+from jaxreplay._parts import Option, Reader
+from jaxreplay._schema import Schema
 from jaxreplay._step import Step, StepId, run_from
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.schema import Schema
-from jaxreplay._store.store import Store
-from jaxreplay._store.table import Sheets
+from jaxreplay._store import Layout, Sheets, Store
 from jaxreplay._xla import after
 
 WRITABLE = ("reward", "action", "extras")

@@ -14,11 +14,10 @@ from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import count, unsigned
 from jaxreplay._arrays.moments import Moments, Total
 from jaxreplay._arrays.returns import float_dtype
-from jaxreplay._parts.part import Option, Saved, Write
+from jaxreplay._parts import Option, Saved, Write
+from jaxreplay._schema import Leaf, Shape, is_float
 from jaxreplay._step import PyTree
-from jaxreplay._store.casting import Leaf, Shape, is_float
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.store import Store
+from jaxreplay._store import Layout, Store
 
 
 class Statistics(NamedTuple):

@@ -8,11 +8,9 @@ from jax import Array
 from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import align, take, unsigned
 from jaxreplay._arrays.returns import against, discounted_sums, spread
-from jaxreplay._parts.part import Option, Write
+from jaxreplay._parts import Option, Write
 from jaxreplay._step import StepId
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.store import GOES_ON, Store
-from jaxreplay._store.table import Sheets
+from jaxreplay._store import GOES_ON, Layout, Rule, Sheets, Store
 
 # Each turn sums its steps from zero, so this also bounds the rounding of a long episode.
 _MOST_AT_ONCE = 512
@@ -25,6 +23,11 @@ class ReturnToGo(Option):
     decay: Any  # `1 - gamma`, from before gamma was rounded to float32.
 
     traced = ("gamma", "decay")
+
+    def _check_view(self, view: object, rule: Rule) -> None:
+        if getattr(view, "hindsight", None):
+            why = "hindsight changes rewards as they are sampled, so return_to_go would be wrong"
+            raise ValueError(f"{why}. Drop one of the two.")
 
     def _arrange(self, layout: Layout) -> Layout:
         layout.schema.require("return_to_go", "reward")

@@ -11,8 +11,7 @@ from jax import Array
 
 from jaxreplay._config import Config
 from jaxreplay._step import PyTree, Step, StepId
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.store import Store
+from jaxreplay._store import Layout, Rule, Store
 
 
 class Saved(NamedTuple):
@@ -32,6 +31,9 @@ class Saved(NamedTuple):
 
 
 class Part(Config):
+    def _check_view(self, view: object, rule: Rule) -> None:
+        """Raises if the part cannot serve this view, whatever the example."""
+
     def _arrange(self, layout: Layout) -> Layout:
         """Says what the part needs of the store. Raises if the example does not suit it."""
         return layout

@@ -14,10 +14,7 @@ from jaxreplay._arrays.indexing import bisect, iota, select, signed, take, unsig
 from jaxreplay._parts.part import Option
 from jaxreplay._sample import Rows
 from jaxreplay._step import PyTree, Step, StepId, around, moved, run_from, valid_where
-from jaxreplay._store.anchors import Anchors
-from jaxreplay._store.rule import WHOLE_EPISODES
-from jaxreplay._store.store import Store, flags_of
-from jaxreplay._store.table import Columns
+from jaxreplay._store import WHOLE_EPISODES, Anchors, Columns, Store, flags_of
 
 
 class Reader:

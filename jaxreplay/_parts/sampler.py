@@ -10,11 +10,9 @@ from jax.tree_util import keystr
 from jaxreplay._arguments import described
 from jaxreplay._arrays.indexing import zero_unless
 from jaxreplay._parts.part import Part, Saved
+from jaxreplay._schema import Leaf
 from jaxreplay._step import PyTree
-from jaxreplay._store.anchors import Anchors, Change, EnvAndAge
-from jaxreplay._store.casting import Leaf
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.store import Store
+from jaxreplay._store import Anchors, Change, EnvAndAge, Layout, Rule, Store
 
 
 class Sampler(Part):
@@ -113,6 +111,11 @@ class Sampler(Part):
         if self._defines("draw"):
             return env, age, self._mass(own, anchors, env, age)
         return env, age, jnp.full(size, self._total(own, anchors) > 0, jnp.float32)
+
+    def _check_view(self, view: object, rule: Rule) -> None:
+        if self._defines("take") and rule.lookahead is None:
+            fix = "Give its Rule a lookahead: how many later steps a row reads."
+            raise ValueError(f"{self!r} must know when a row of {view!r} can grow no more. {fix}")
 
     def _arrange(self, layout: Layout) -> Layout:
         if not (self._state_is_per_env and self._defines("init")):

@@ -13,7 +13,7 @@ from jaxreplay._config import Config
 from jaxreplay._parts.reader import Reader
 from jaxreplay._sample import Rows, is_rows
 from jaxreplay._step import PyTree, StepId, valid_where
-from jaxreplay._store.rule import Rule
+from jaxreplay._store import Rule
 
 
 class View(Config, abc.ABC):
@@ -52,9 +52,6 @@ class View(Config, abc.ABC):
     def zeroes_padding(self) -> bool:
         """Whether `data` is zeroed where `mask` is false. A row with no anchor always is."""
         return True
-
-    def _check_buffer(self, buffer: Any) -> None:
-        """Raises if the view cannot work in this `Buffer`, whatever the example."""
 
     def _steps_held_whole(self, history: int) -> int:
         """How many steps of an env a full row needs, if each has `history` earlier frames."""

@@ -17,13 +17,9 @@ from jaxreplay._arrays import sum_tree
 from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import count, iota, take, unsigned, zero_unless
 from jaxreplay._arrays.sum_tree import Tree
-from jaxreplay._parts.part import Saved
-from jaxreplay._parts.sampler import Sampler
+from jaxreplay._parts import Sampler, Saved
 from jaxreplay._step import StepId
-from jaxreplay._store.anchors import Anchors, Change, EnvAndAge
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.rule import has_holes
-from jaxreplay._store.store import Store
+from jaxreplay._store import Anchors, Change, EnvAndAge, Layout, Store, has_holes
 from jaxreplay._xla import after
 
 # Within these bounds 2**31 priorities have a finite sum, and anchors that are all 0 stay drawable.

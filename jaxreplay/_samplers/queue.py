@@ -8,9 +8,8 @@ from jax import Array, lax
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import count, divide, iota, locate, running_sum, take
-from jaxreplay._parts.sampler import Sampler
-from jaxreplay._store.anchors import Anchors, Change
-from jaxreplay._store.store import Store
+from jaxreplay._parts import Sampler
+from jaxreplay._store import Anchors, Change, Store
 from jaxreplay._xla import shortcut
 
 

@@ -9,9 +9,8 @@ from jax import Array
 from jaxreplay import _arguments
 from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import split, take
-from jaxreplay._parts.sampler import Sampler
+from jaxreplay._parts import Anchors, EnvAndAge, Sampler
 from jaxreplay._step import PyTree
-from jaxreplay._store.anchors import Anchors, EnvAndAge
 
 
 class Recent(Sampler):
@@ -62,15 +61,14 @@ class Recent(Sampler):
         count = self._count(anchors).astype(jnp.float32)
         if self.half_life is None:
             return count
-        return jnp.where(
-            self._rate < 0, jnp.expm1(count * self._rate) / jnp.expm1(self._rate), count
-        )
+        rate = self._rate
+        return jnp.where(rate < 0, jnp.expm1(count * rate) / jnp.expm1(rate), count)
 
     def mass(self, state: PyTree, anchors: Anchors, env: Array, age: Array) -> Array:
         mass = (age < take(self._count(anchors), env)).astype(jnp.float32)
-        return (
-            mass if self.half_life is None else mass * jnp.exp(age.astype(jnp.float32) * self._rate)
-        )
+        if self.half_life is None:
+            return mass
+        return mass * jnp.exp(age.astype(jnp.float32) * self._rate)
 
     def total(self, state: PyTree, anchors: Anchors) -> Array:
         return self._per_env(anchors).sum()

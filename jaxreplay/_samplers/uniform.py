@@ -1,6 +1,6 @@
 """Every anchor with the same chance."""
 
-from jaxreplay._parts.sampler import Sampler
+from jaxreplay._parts import Sampler
 
 
 class Uniform(Sampler):

@@ -7,7 +7,7 @@ that they share as few chunks as envs in lockstep would.
 import numpy as np
 
 from jaxreplay._saving.chunk import Chunk
-from jaxreplay._store.layout import Layout
+from jaxreplay._store import Layout
 
 _SMALL_CHUNK, _LARGE_CHUNK = 2**16, 2**23  # bytes
 _FEW_CHUNKS, _MOST_CHUNKS = 32, 128

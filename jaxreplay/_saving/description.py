@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._arrays.indexing import is_key
+from jaxreplay._schema import Leaf, Schema
 from jaxreplay._step import PyTree, Step
-from jaxreplay._store.casting import Leaf
-from jaxreplay._store.schema import Schema
 
 
 def _impl(leaf: Leaf) -> str:

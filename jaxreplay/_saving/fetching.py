@@ -33,7 +33,7 @@ def _leaves(source: Source, id: StepId) -> dict[str, Array]:
 
 
 def tensors(source: Source, first_env: int, chunk: Chunk, length: int) -> Tensors:
-    """The rows of `chunk`, from a part that starts at `first_env`. No env has over `length`."""
+    """The rows of `chunk`, from a shard that starts at `first_env`. No env has over `length`."""
     env, number = chunk.ids
     spare = (0, length * len(chunk.count) - len(env))  # One shape compiles once.
     id = StepId(

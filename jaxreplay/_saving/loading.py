@@ -13,15 +13,15 @@ from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._core import snapshot
 from jaxreplay._core.state import State
-from jaxreplay._parts import part
-from jaxreplay._saving import cuts, description, parts
+from jaxreplay._parts import Saved
+from jaxreplay._saving import cuts, description, shards
 from jaxreplay._saving.chunk import Chunk, Tensors, same_rows
 from jaxreplay._saving.folder import Folder
-from jaxreplay._saving.saved import Saved
+from jaxreplay._saving.saved import Save
+from jaxreplay._schema import Schema
 from jaxreplay._sharded.buffer import ShardedBuffer
 from jaxreplay._step import PyTree, StepId
-from jaxreplay._store.layout import Layout
-from jaxreplay._store.schema import Schema
+from jaxreplay._store import Layout
 
 _ATTEMPTS = 20
 
@@ -67,12 +67,12 @@ def load_with_notes(
     progress: bool,
 ) -> tuple[State, dict[str, Any]]:
     _arguments.boolean("progress", progress)
-    folder, leads = Folder(path), parts.leads(buffer)
+    folder, leads = Folder(path), shards.leads(buffer)
     found: list[tuple[State, dict[str, Any]]] = []
 
     def attempt() -> str | None:
         """Loads, and says which save it was; or `None`, if a newer one took its files away."""
-        saved = Saved(folder)
+        saved = Save(folder)
         try:
             found.append((_state(saved, buffer, given, progress), saved.manifest["notes"]))
         except FileNotFoundError:
@@ -89,8 +89,8 @@ def load_with_notes(
     with jax.debug_nans(False), jax.debug_infs(False), contextlib.ExitStack() as locks:
         for number in range(_ATTEMPTS):
             if number == 1:  # Only now, so that a load as a rule writes nothing and stops nobody.
-                parts.everywhere(buffer, hold_savers_back)
-            loaded = set(parts.everywhere(buffer, attempt))
+                shards.everywhere(buffer, hold_savers_back)
+            loaded = set(shards.everywhere(buffer, attempt))
             if len(loaded) == 1 and None not in loaded:
                 return found[0]
             found.clear()
@@ -101,25 +101,25 @@ def load_with_notes(
 
 
 def _state(
-    saved: Saved, buffer: Buffer | ShardedBuffer, given: Schema | None, progress: bool
+    saved: Save, buffer: Buffer | ShardedBuffer, given: Schema | None, progress: bool
 ) -> State:
-    (local, shards), path = parts.local_buffer(buffer), saved.folder.name
+    (local, devices), path = shards.local_buffer(buffer), saved.folder.name
     if given is None:
         given = description.rebuild(saved.manifest["schema"])
         given = local.frames._given(given) if local.frames else given
     layout = local._layout_for(given)
     if leaf := description.difference(saved.manifest["schema"], layout.schema):
         raise ValueError(f"The save in {path} has another schema: {leaf}. Use the saved example.")
-    if (num_envs := saved.manifest["num_envs"]) != layout.ring.num_envs * shards:
+    if (num_envs := saved.manifest["num_envs"]) != layout.ring.num_envs * devices:
         raise ValueError(
             f"The save in {path} has {num_envs} envs. Use Buffer(num_envs={num_envs})."
         )
-    build = functools.partial(_part, saved, local, layout, shards, progress)
-    return parts.join(buffer, build)
+    build = functools.partial(_shard, saved, local, layout, devices, progress)
+    return shards.join(buffer, build)
 
 
-def _part(
-    saved: Saved, buffer: Buffer, layout: Layout, shards: int, progress: bool, position: int
+def _shard(
+    saved: Save, buffer: Buffer, layout: Layout, devices: int, progress: bool, position: int
 ) -> State:
     ring, length = layout.ring, saved.manifest["chunk_length"]
     envs = slice(position * ring.num_envs, (position + 1) * ring.num_envs)
@@ -130,7 +130,7 @@ def _part(
     chain = _Chain(ring.num_envs) if layout.shares_frames else None
 
     state = snapshot.start(layout, buffer._parts, counters, first)
-    for chunk in parts.shown(chunks, "load", progress):
+    for chunk in shards.shown(chunks, "load", progress):
         tensors = _block(saved, "steps", chunk)
         if chain:
             chain.check(chunk, tensors)
@@ -146,19 +146,19 @@ def _part(
             id = StepId(env, (chunk.start + t).astype(np.uint32))
             yield id, t < chunk.count, _block(saved, kind, chunk) if kind else {}
 
-    # A part takes over its own totals; if the parts have changed, the first takes them all.
+    # A shard takes over its own totals; if the shards have changed, the first takes them all.
     totals, mine = saved.gathered("all/"), slice(position, position + 1)
     largest = {name: x.max(0, keepdims=True) for name, x in totals.items()}
     for name, x in totals.items():
         totals[name] = (
-            x[mine] if len(saved.parts) == shards else np.zeros_like(x) if position else x
+            x[mine] if len(saved.shards) == devices else np.zeros_like(x) if position else x
         )
-    same = saved.manifest.get("anchors") == parts.anchors_of(buffer)
-    rest = part.Saved(saved.manifest, counters, totals, largest, same, blocks)
+    same = saved.manifest.get("anchors") == shards.anchors_of(buffer)
+    rest = Saved(saved.manifest, counters, totals, largest, same, blocks)
     return snapshot.finish(buffer._parts, state, rest)
 
 
-def _block(saved: Saved, kind: str, wanted: Chunk) -> Tensors:
+def _block(saved: Save, kind: str, wanted: Chunk) -> Tensors:
     """The steps of `wanted` as `[T, E, ...]` tensors, each env's from row 0."""
     env, number = wanted.ids
     column = env - wanted.first_env

@@ -8,8 +8,8 @@ import numpy as np
 from jaxreplay._saving import description, fetching
 from jaxreplay._saving.chunk import Chunk, same_rows
 from jaxreplay._saving.folder import Entry, Folder
-from jaxreplay._saving.saved import Saved
-from jaxreplay._store.schema import Schema
+from jaxreplay._saving.saved import Save
+from jaxreplay._schema import Schema
 
 
 class Past:
@@ -25,9 +25,9 @@ class Past:
         self._by_rows = {(entry["kind"], entry.get("rows")): entry for entry in self._files}
         self._sizes = folder.storage.sizes()
 
-    def _open(self, num_envs: int) -> Saved | None:
+    def _open(self, num_envs: int) -> Save | None:
         try:
-            saved = Saved(self._folder)
+            saved = Save(self._folder)
         except FileNotFoundError:
             return None
         except ValueError as error:
@@ -52,8 +52,8 @@ class Past:
             self._refuse(f"has other values of {name} at the same ids")
 
     def lag(self, envs: range) -> np.ndarray | None:
-        """The lag of a part's envs, if they were one part then too."""
-        for entry in self._saved.part_entries if self._saved else ():
+        """The lag of a shard's envs, if they were one shard then too."""
+        for entry in self._saved.shard_entries if self._saved else ():
             if range(*entry["envs"]) == envs and "lag" in entry:
                 return np.array(entry["lag"], np.int64)
         return None

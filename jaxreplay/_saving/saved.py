@@ -9,26 +9,26 @@ from jaxreplay._saving.chunk import Chunk, Tensors
 from jaxreplay._saving.folder import Entry, Folder
 
 
-class Saved:
+class Save:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.manifest = folder, folder.manifest()
         self._chunks: dict[tuple[str, int], list[Entry]] = {}
         for entry in self.manifest["files"]:
             self._chunks.setdefault((entry["kind"], entry.get("chunk", 0)), []).append(entry)
-        self.part_entries = self._chunks["envs", 0]
+        self.shard_entries = self._chunks["envs", 0]
 
     @functools.cached_property
-    def parts(self) -> list[Tensors]:
-        """The counters and totals of each part, in the order of their envs."""
-        return [self.folder.read(entry) for entry in self.part_entries]
+    def shards(self) -> list[Tensors]:
+        """The counters and totals of each shard, in the order of their envs."""
+        return [self.folder.read(entry) for entry in self.shard_entries]
 
     def gathered(self, prefix: str) -> Tensors:
-        """The tensors under `prefix` of all parts, joined along their first axis."""
-        names = [name for name in self.parts[0] if name.startswith(prefix)]
-        return {n.removeprefix(prefix): np.concatenate([p[n] for p in self.parts]) for n in names}
+        """The tensors under `prefix` of all shards, joined along their first axis."""
+        names = [name for name in self.shards[0] if name.startswith(prefix)]
+        return {n.removeprefix(prefix): np.concatenate([p[n] for p in self.shards]) for n in names}
 
     def _listed(self, key: str) -> np.ndarray:
-        return np.array([x for entry in self.part_entries for x in entry[key]], np.int64)
+        return np.array([x for entry in self.shard_entries for x in entry[key]], np.int64)
 
     @functools.cached_property
     def added(self) -> np.ndarray:
@@ -42,9 +42,9 @@ class Saved:
 
     @functools.cached_property
     def aligned_lag(self) -> np.ndarray:
-        """Gives the same cuts as `lag`, with every part's newest chunk at the same index."""
+        """Gives the same cuts as `lag`, with every shard's newest chunk at the same index."""
         lag, length = self.lag.copy(), self.manifest["chunk_length"]
-        for envs in (slice(*entry["envs"]) for entry in self.part_entries):
+        for envs in (slice(*entry["envs"]) for entry in self.shard_entries):
             lag[envs] -= (self.added[envs] + lag[envs]).max() // length * length
         return lag
 

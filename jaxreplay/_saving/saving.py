@@ -12,7 +12,7 @@ from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._core import snapshot
 from jaxreplay._core.state import State
-from jaxreplay._saving import cuts, description, fetching, parts
+from jaxreplay._saving import cuts, description, fetching, shards
 from jaxreplay._saving.chunk import Chunk, Tensors
 from jaxreplay._saving.draft import Draft, drafting
 from jaxreplay._saving.folder import Entry, Folder
@@ -72,14 +72,14 @@ def save_with_notes(
 ) -> None:
     for name, flag in (("overwrite", overwrite), ("progress", progress), ("verify", verify)):
         _arguments.boolean(name, flag)
-    (local, shards), leads = parts.local_buffer(buffer), parts.leads(buffer)
+    (local, devices), leads = shards.local_buffer(buffer), shards.leads(buffer)
     layout, folder = buffer._layout(state), Folder(path)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
         raise TypeError("state is traced, but save writes files. Call it outside jit and vmap.")
     manifest: dict[str, Any] = {
-        "num_envs": layout.ring.num_envs * shards,
+        "num_envs": layout.ring.num_envs * devices,
         "chunk_length": cuts.chunk_length(layout),
-        "anchors": parts.anchors_of(local),
+        "anchors": shards.anchors_of(local),
         "return_to_go": None,
         "alpha": None,
         "schema": description.describe(layout.schema),
@@ -92,17 +92,17 @@ def save_with_notes(
         if not leads:
             folder.storage.create()
         past = Past(folder, layout.schema, manifest["num_envs"], overwrite, verify)
-        own = parts.split(buffer, state).items()
-        return [e for at, one in own for e in _part(draft, past, at, (local._parts, one), progress)]
+        own = {at: (local._parts, one) for at, one in shards.split(buffer, state).items()}
+        return [entry for at in own for entry in _shard(draft, past, at, own[at], progress)]
 
     # NaN and infinity are data here: a return that is not known yet is NaN.
     with jax.debug_nans(False), jax.debug_infs(False), drafting(folder, _interrupts()) as draft:
-        parts.everywhere(buffer, draft.lock if leads else folder.check_is_ours)
-        entries = [entry for written in parts.everywhere(buffer, write) for entry in written]
+        shards.everywhere(buffer, draft.lock if leads else folder.check_is_ours)
+        entries = [entry for written in shards.everywhere(buffer, write) for entry in written]
         manifest["files"] = sorted(entries, key=lambda e: (e["kind"], e["envs"], e.get("chunk")))
-        parts.everywhere(buffer, lambda: draft.stage(manifest) if leads else draft.keep())
+        shards.everywhere(buffer, lambda: draft.stage(manifest) if leads else draft.keep())
         draft.keep()
-        parts.everywhere(buffer, lambda: draft.commit() if leads else None)
+        shards.everywhere(buffer, lambda: draft.commit() if leads else None)
 
 
 def _interrupts() -> bool:
@@ -111,10 +111,10 @@ def _interrupts() -> bool:
     return sum(frame.f_code is save_with_notes.__code__ for frame, _ in stack) > 1
 
 
-def _part(
+def _shard(
     draft: Draft, past: Past, position: int, source: fetching.Source, progress: bool
 ) -> list[Entry]:
-    """Writes the files of one part, except those of the last save that still hold."""
+    """Writes the files of one shard, except those of the last save that still hold."""
     counters, totals = snapshot.counters_and_totals(*source)
     added, length = counters["added"], cuts.chunk_length(source[1].layout)
     envs = range(position * len(added), (position + 1) * len(added))
@@ -136,7 +136,7 @@ def _part(
     # The device works one chunk ahead. Further ahead, each chunk would hold scratch memory.
     upcoming = (fetching.fingerprints(source, chunk, length) for chunk in chunks.values())
     pending = next(upcoming, None)
-    for index, chunk in parts.shown(list(chunks.items()), "save", progress):
+    for index, chunk in shards.shown(list(chunks.items()), "save", progress):
         assert pending is not None
         fingerprints = _by_kind(pending())
         files = {kind: past.match(kind, chunk, x, fixed) for kind, x in fingerprints.items()}

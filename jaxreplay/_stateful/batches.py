@@ -10,13 +10,13 @@ from jax import Array
 
 from jaxreplay._core import memory
 from jaxreplay._core.reading import Choice, importance
-from jaxreplay._parts.view import View
+from jaxreplay._parts import View
 from jaxreplay._sample import Sample
 from jaxreplay._stateful import programs
 from jaxreplay._stateful.devices import moved_to
 from jaxreplay._stateful.owner import refuse_tracing
 from jaxreplay._stateful.runner import Runner
-from jaxreplay._store.layout import Layout
+from jaxreplay._store import Layout
 
 # A larger batch gets a call of its own: if it did not fit, a donating call would lose the store.
 _LARGEST_WITH_ADDS = 2**24  # bytes

@@ -17,8 +17,7 @@ from jaxreplay._buffer import Buffer
 from jaxreplay._core import inputs
 from jaxreplay._core.state import State
 from jaxreplay._core.stats import EpisodeStats, Stats
-from jaxreplay._parts.sampler import Sampler
-from jaxreplay._parts.view import View
+from jaxreplay._parts import Sampler, View
 from jaxreplay._sample import Sample
 from jaxreplay._saving import description
 from jaxreplay._saving.loading import load_with_notes

@@ -10,11 +10,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxreplay._schema import FLAGS, Leaf, Schema, cast
 from jaxreplay._stateful.owner import refuse_tracing
 from jaxreplay._step import Step
-from jaxreplay._store.bits import leaf_from_bits
-from jaxreplay._store.casting import Leaf, cast
-from jaxreplay._store.schema import FLAGS, Schema
+from jaxreplay._store import leaf_from_bits
 from jaxreplay._xla import is_key
 
 _MOST_STEPS, _MOST_BYTES = 64, 2**18

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay._store.casting import Leaf
+from jaxreplay._schema import Leaf
 from jaxreplay._xla import is_key
 
 WORD = np.dtype(np.uint32)

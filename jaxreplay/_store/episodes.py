@@ -18,7 +18,7 @@ from jaxreplay._arrays.indexing import (
 )
 from jaxreplay._arrays.moments import Total
 from jaxreplay._arrays.returns import float_dtype
-from jaxreplay._store.casting import Leaf
+from jaxreplay._schema import Leaf
 
 # Instead of overflowing, a timestep drops back by this much. It stays above any capacity, so it
 # never looks like a start, and it keeps its remainder by 1 to 16 and most other round strides.

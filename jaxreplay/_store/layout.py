@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._arrays.returns import float_dtype
+from jaxreplay._schema import Field, Schema
 from jaxreplay._store.ring import Ring
 from jaxreplay._store.rule import Rule, has_holes
-from jaxreplay._store.schema import Field, Schema
 from jaxreplay._store.table import Table
 
 _REVISION = 3

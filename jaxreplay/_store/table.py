@@ -14,9 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _xla
+from jaxreplay._schema import Field, Leaf
 from jaxreplay._store.bits import WORD, leaf_from_bits, leaf_to_bits, unit_of
-from jaxreplay._store.casting import Leaf
-from jaxreplay._store.schema import Field
 
 _SMALLEST_APART = 513  # bytes
 

@@ -7,12 +7,9 @@ import jax.numpy as jnp
 
 from jaxreplay import _arguments
 from jaxreplay._arrays import random
-from jaxreplay._parts.reader import Reader
-from jaxreplay._parts.view import View
-from jaxreplay._sample import Rows
+from jaxreplay._parts import Reader, Rows, Rule, View
+from jaxreplay._schema import Schema
 from jaxreplay._step import PyTree, StepId, moved
-from jaxreplay._store.rule import Rule
-from jaxreplay._store.schema import Schema
 
 
 class Episodes(View):

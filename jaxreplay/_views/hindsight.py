@@ -12,10 +12,9 @@ from jaxreplay import _arguments
 from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import running_sum, select
 from jaxreplay._config import Config
-from jaxreplay._parts.reader import Reader
+from jaxreplay._parts import Reader
+from jaxreplay._schema import Schema, cast, cast_flag, leaf_of
 from jaxreplay._step import PyTree, Step, StepId, moved
-from jaxreplay._store.casting import cast, cast_flag, leaf_of
-from jaxreplay._store.schema import Schema
 
 Goals = dict[str, Any]
 """Those of a batch, as the `replace` and `where` of `Reader.at`."""

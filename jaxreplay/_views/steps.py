@@ -1,10 +1,7 @@
 """Single steps."""
 
-from jaxreplay._parts.reader import Reader
-from jaxreplay._parts.view import View
-from jaxreplay._sample import Rows
+from jaxreplay._parts import Reader, Rows, Rule, View
 from jaxreplay._step import StepId
-from jaxreplay._store.rule import Rule
 
 
 class Steps(View):

@@ -15,12 +15,9 @@ from jaxreplay._arrays.indexing import (
     take,
     unsigned,
 )
-from jaxreplay._parts.reader import Reader
-from jaxreplay._parts.view import View
-from jaxreplay._sample import Rows
+from jaxreplay._parts import Reader, Rows, Rule, View
+from jaxreplay._schema import Schema
 from jaxreplay._step import PyTree, StepId, moved, run_from
-from jaxreplay._store.rule import Rule
-from jaxreplay._store.schema import Schema
 
 
 class Tape(View):

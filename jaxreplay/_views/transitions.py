@@ -10,12 +10,9 @@ from jax import Array
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import align, count, iota, zero_unless
 from jaxreplay._arrays.returns import against, float_dtype, n_step_sum, spread
-from jaxreplay._parts.reader import Reader
-from jaxreplay._parts.view import View
-from jaxreplay._sample import Rows
+from jaxreplay._parts import Reader, Rows, Rule, View
+from jaxreplay._schema import Schema
 from jaxreplay._step import PyTree, Step, StepId, Transition, moved
-from jaxreplay._store.rule import Rule
-from jaxreplay._store.schema import Schema
 from jaxreplay._views.hindsight import Hindsight
 
 
@@ -102,13 +99,6 @@ class Transitions(View):
         obs, action, extras = first.data.obs, first.data.action, first.data.extras
         data = obs, action, reward, discount, next_obs, terminated, truncated, steps, extras
         return first.replace(data=Transition(*data), mask=True)
-
-    def _check_buffer(self, buffer: Any) -> None:
-        if self.hindsight and buffer.return_to_go is not None:
-            raise ValueError(
-                "hindsight changes rewards as they are sampled, which would make return_to_go "
-                "wrong. Drop one of the two."
-            )
 
     def _as_variant_of(self, declared: View) -> View | None:
         if isinstance(declared, Transitions) and self.hindsight in (None, declared.hindsight):

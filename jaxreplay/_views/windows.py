@@ -1,17 +1,14 @@
 """Runs of consecutive steps."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import count, iota
-from jaxreplay._parts.reader import Reader
-from jaxreplay._parts.view import View
-from jaxreplay._sample import Rows
+from jaxreplay._parts import Reader, Rows, Rule, View
 from jaxreplay._step import StepId, around
-from jaxreplay._store.rule import Rule
 
 
 class Windows(View):
@@ -85,10 +82,3 @@ class Windows(View):
     @property
     def zeroes_padding(self) -> bool:
         return self.fill == "zero"
-
-    def _check_buffer(self, buffer: Any) -> None:
-        if self.episodes != "pad" and self.length > buffer._ring.capacity:
-            raise ValueError(
-                f"{self!r} is longer than the {buffer._ring.capacity} steps that each env holds. "
-                'Raise capacity, lower length, or use episodes="pad".'
-            )

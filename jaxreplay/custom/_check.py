@@ -12,12 +12,9 @@ from jaxreplay._arrays.indexing import align
 from jaxreplay._buffer import Buffer
 from jaxreplay._core.state import State
 from jaxreplay._in_place import assert_in_place
-from jaxreplay._parts.reader import Reader
-from jaxreplay._parts.sampler import Sampler
-from jaxreplay._parts.view import View
+from jaxreplay._parts import Reader, Rule, Sampler, View
 from jaxreplay._sample import Rows, map_ids
 from jaxreplay._step import PyTree, Step, StepId
-from jaxreplay._store.rule import Rule
 from jaxreplay._xla import is_key
 
 _ENVS, _DRAWS = 3, 2**14

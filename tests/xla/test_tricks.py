@@ -13,7 +13,7 @@ from jax.extend.random import threefry2x32_p
 from jaxreplay import Buffer, Priority, ShardedBuffer, Step, Tape, _xla, assert_in_place
 from jaxreplay._arrays.returns import discounted_sums
 from jaxreplay._compiled import copies
-from jaxreplay._compiled.program import FREE, Array, Program
+from jaxreplay._compiled.hlo import FREE, Array, Hlo
 from tests.loops import AS_SHIPPED, Loop
 
 KEY = jax.random.key(0)
@@ -47,16 +47,16 @@ def _ciphers():
 
 
 def _loops():
-    return len(Program(_sample().as_text()).loops())
+    return len(Hlo(_sample().as_text()).loops())
 
 
 def _kernels_of_returns():
     x = jnp.zeros(512)
-    return len(Program(_compiled(lambda x: discounted_sums(x, x, x[0]), x).as_text()).kernels())
+    return len(Hlo(_compiled(lambda x: discounted_sums(x, x, x[0]), x).as_text()).kernels())
 
 
 def _kernels_with_equal_envs():
-    program = Program(_sample().as_text())
+    program = Hlo(_sample().as_text())
     quickest = [
         min(len(program.kernels(arm)) for arm in i.called)
         for i in program.computations[program.entry].values()
@@ -102,7 +102,7 @@ def _copies_of_upper_levels():
     state, run = jax.eval_shape(loop.init), functools.partial(loop.run, body=loop.warm_up)
     compiled = jax.jit(run, donate_argnums=0).lower(state, KEY).compile(AS_SHIPPED)
     levels = {Array.of(x) for x in state.entries["Priority"].tree[1:]}
-    return len(copies.copies(Program(compiled.as_text()), levels))
+    return len(copies.copies(Hlo(compiled.as_text()), levels))
 
 
 def _write_back(loop, state, key):

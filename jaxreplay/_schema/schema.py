@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxreplay._schema.casting import Leaf, Shape, cast, cast_flag, flag_array, is_float, leaf_of
 from jaxreplay._step import PyTree, Step
-from jaxreplay._store.casting import Leaf, Shape, cast, cast_flag, flag_array, is_float, leaf_of
 
 FLAGS = ("terminated", "truncated", "first")
 

@@ -1,4 +1,4 @@
-"""A state as parts that each lie on one device, whether or not it is sharded."""
+"""A state as shards that each lie on one device, whether or not it is sharded."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreplay._buffer import Buffer
-from jaxreplay._core.state import State, counter_words
+from jaxreplay._core.state import State
 from jaxreplay._saving.extra import require
 from jaxreplay._sharded.buffer import ShardedBuffer
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def local_buffer(buffer: Any) -> tuple[Buffer, int]:
-    """The buffer of one part, and how many parts there are."""
+    """The buffer of one shard, and how many shards there are."""
     if not isinstance(buffer, Buffer | ShardedBuffer):
         raise TypeError(f"buffer must be a Buffer or a ShardedBuffer, got {type(buffer).__name__}.")
     return buffer._local, buffer._devices
@@ -30,7 +30,7 @@ def anchors_of(buffer: Buffer) -> str:
 
 
 def split(buffer: Buffer | ShardedBuffer, state: State) -> dict[int, State]:
-    """The parts that this process is to save, by their position. Nothing is copied."""
+    """The shards that this process is to save, by their position. Nothing is copied."""
     if not isinstance(buffer, ShardedBuffer):
         return {0: jax.device_put(state)}
     state = jax.device_put(state, buffer._sharding())
@@ -41,10 +41,7 @@ def split(buffer: Buffer | ShardedBuffer, state: State) -> dict[int, State]:
         )
 
     shards = [shard for shard in state.counters.addressable_shards if shard.replica_id == 0]
-    return {
-        (shard.index[0].start or 0) // counter_words(state.layout): on(shard.device)
-        for shard in shards
-    }
+    return {(shard.index[0].start or 0) // state.words: on(shard.device) for shard in shards}
 
 
 def leads(buffer: Buffer | ShardedBuffer) -> bool:
@@ -55,23 +52,23 @@ def leads(buffer: Buffer | ShardedBuffer) -> bool:
 
 
 def join(buffer: Buffer | ShardedBuffer, build: Callable[[int], State]) -> State:
-    """The state whose part at each position is `build(position)`, made on its own device."""
+    """The state whose shard at each position is `build(position)`, made on its own device."""
     if not isinstance(buffer, ShardedBuffer):
         return build(0)
     sharding, devices = buffer._sharding(), buffer._devices
     built: dict[int, State] = {}
-    parts = []
+    shards = []
     for device, (index,) in sharding.addressable_devices_indices_map((devices,)).items():  # type: ignore[misc]
         if (position := index.start or 0) not in built:
             with jax.default_device(device):
                 built[position] = build(position)
-        parts.append(jax.device_put(built[position], device))
+        shards.append(jax.device_put(built[position], device))
 
     def whole(*xs: jax.Array) -> jax.Array:
         shape = (devices * len(xs[0]), *xs[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, list(xs))
 
-    return jax.tree.map(whole, *parts)
+    return jax.tree.map(whole, *shards)
 
 
 def everywhere(buffer: Buffer | ShardedBuffer, work: Callable[[], Any]) -> list[Any]:

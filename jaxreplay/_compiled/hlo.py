@@ -48,7 +48,7 @@ class Instruction(NamedTuple):
         return self.name
 
 
-class Program:
+class Hlo:
     """The instructions of each computation, by name. `entry` names the outermost."""
 
     def __init__(self, text: str) -> None:
