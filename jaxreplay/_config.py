@@ -1,9 +1,10 @@
-"""The base of every configuration object: buffers, views, samplers and options."""
+"""The base of every configuration object: buffers, views, rules, samplers and options."""
 
 import dataclasses
 import functools
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -22,7 +23,9 @@ class _Public:
         return self.cls(**arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"jaxreplay:{self.cls.__name__}",)
+        name = self.cls.__name__
+        home = "jaxreplay" if hasattr(sys.modules["jaxreplay"], name) else "jaxreplay.custom"
+        return pkgutil.resolve_name, (f"{home}:{name}",)
 
 
 @dataclass_transform(frozen_default=True)

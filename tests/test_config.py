@@ -27,6 +27,7 @@ from jaxreplay import (
     Transitions,
     Windows,
 )
+from jaxreplay.custom import Rule, Sampler
 from tests.model import CONFIGS, configs
 from tests.pages import ROOT
 
@@ -45,6 +46,18 @@ def test_repr_pickle_and_copy_give_an_equal_buffer(name):
 @pytest.mark.parametrize("name", BUFFERS)
 def test_a_pickle_holds_only_public_names(name):
     assert b"jaxreplay._" not in pickle.dumps(BUFFERS[name])
+
+
+@pytest.mark.parametrize("config", [Rule(after=2, lookahead="episode"), Sampler()])
+def test_what_only_custom_names_pickles_under_that_name(config):
+    pickled = pickle.dumps(config)
+    assert pickle.loads(pickled) == config and b"jaxreplay._" not in pickled
+
+
+def test_a_rule_keeps_python_values_and_refuses_others():
+    assert repr(Rule(after=np.int64(2), first_only=np.True_)) == "Rule(after=2, first_only=True)"
+    with pytest.raises(TypeError, match="finished_only must be True or False"):
+        Rule(finished_only="no")
 
 
 def test_a_new_process_opens_the_buffers_that_release_0_1_pickled():

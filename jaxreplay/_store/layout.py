@@ -61,7 +61,8 @@ class Layout:
         """A name that differs wherever the same arrays would mean something else."""
         fields = (*self.schema.recorded, *self.columns.items())
         leaves = [(self.schema.names(name), list(map(str, field.leaves))) for name, field in fields]
-        facts = leaves, self.ring, self.rules, self.history, self.lookahead, self.part_states
+        rules = list(map(dataclasses.astuple, self.rules))
+        facts = leaves, self.ring, rules, self.history, self.lookahead, self.part_states
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()
         return f"jaxreplay_layout_{_REVISION}_{digest[:12]}"
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay import _arguments
+from jaxreplay._config import Config
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Rule:
+class Rule(Config):
     """Which of the steps held are a view's anchors. By default all are.
 
     The buffer adds its own conditions: a full stack of frames, and with `return_to_go` or hooks
@@ -36,6 +36,7 @@ class Rule:
         3
     """
 
+    _: dataclasses.KW_ONLY
     before: int = 0
     after: int = 0
     within_episode: bool = True
@@ -47,11 +48,15 @@ class Rule:
     needs_next_obs: bool = False
     lookahead: int | Literal["episode"] | None = None
 
+    _is_pytree = False
+
     def __post_init__(self) -> None:
-        for name, least in (("before", 0), ("after", 0), ("min_timestep", 0), ("stride", 1)):
-            _arguments.integer(name, getattr(self, name), least)
-        if self.lookahead not in (None, "episode"):
-            _arguments.integer("lookahead", self.lookahead, 0)
+        self._accept(_arguments.integer, "before", "after", "min_timestep", minimum=0)
+        self._accept(_arguments.integer, "stride")
+        self._accept(_arguments.boolean, "within_episode", "first_only", "finished_only")
+        self._accept(_arguments.boolean, "include_last", "needs_next_obs")
+        if self.lookahead != "episode":
+            self._accept(_arguments.integer, "lookahead", minimum=0)
         if not self.within_episode and (self.first_only or self.min_timestep):
             raise ValueError("first_only and min_timestep need within_episode=True.")
         if self.first_only and (self.before or self.min_timestep):
