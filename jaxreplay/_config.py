@@ -54,8 +54,9 @@ class Config:
     def _accept(self, check: Callable[..., Any], *names: str, **limits: Any) -> None:
         """Checks fields, and keeps what `check` makes of them. A default of `None` may stay."""
         for name in names:
-            if getattr(self, name) is not None or getattr(type(self), name, 0) is not None:
-                vars(self)[name] = check(name, getattr(self, name), **limits)
+            value, classes = getattr(self, name), type(self).__mro__
+            if value is not None or all(vars(cls).get(name, 0) is not None for cls in classes):
+                vars(self)[name] = check(name, value, **limits)
 
     @property
     def _names(self) -> list[str]:

@@ -99,6 +99,15 @@ def test_equal_arguments_of_other_types_make_equal_buffers():
     assert {spelled} == {Buffer(8, view=Transitions(2, 1.0))}
 
 
+def test_a_subclass_with_another_default_still_takes_none():
+    class Prioritized(Buffer):
+        priority: Priority | None = Priority()
+
+    assert (Prioritized(8).priority, Prioritized(8, priority=None).priority) == (Priority(), None)
+    with pytest.raises(TypeError, match="capacity must be an int"):
+        Prioritized(None)
+
+
 def test_configuration_is_immutable():
     for config, field in (Buffer(8), "capacity"), (Transitions(), "gamma"), (Priority(), "beta"):
         with pytest.raises(dataclasses.FrozenInstanceError):

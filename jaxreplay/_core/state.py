@@ -117,7 +117,8 @@ class State(_Keyed):
         if not all(hasattr(x, "dtype") for x in jax.tree.leaves(self)):
             return f"State({layout.ring.slots:,} steps, with leaves that are not arrays)"
         held, envs = "?", counters.size // self.words
-        with contextlib.suppress(TypeError, RuntimeError):  # They are traced, donated or elsewhere.
+        # They may be traced, abstract, donated or in another process.
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
             shape = (-1, self.words, layout.ring.num_envs)  # Sizes are the first words.
             held = f"{np.asarray(counters).reshape(shape)[:, 0].sum(dtype=np.int64):,}"
         leaves = [f"{name}: {leaf}" for name, leaf in layout.schema.leaves.items()]

@@ -49,8 +49,10 @@ def after_adds(buffer: Methods, packing: Packing, fn: Any, **options: Any) -> Af
             )
         return result[0], result[1]
 
-    both = (functools.wraps(fn)(functools.partial(program, cuts)) for cuts in (False, True))
-    return [jax.jit(one, **options) for one in both]
+    def named(cuts: bool) -> Any:  # JAX's errors would look through a `partial`, and not name `fn`.
+        return functools.wraps(fn)(lambda *args, **kwargs: program(cuts, *args, **kwargs))
+
+    return [jax.jit(named(cuts), **options) for cuts in (False, True)]
 
 
 def _draw(buffer: Methods, state: State, key: Array, chosen: Any, beta: Any, size: int) -> Any:

@@ -233,3 +233,18 @@ class TestRawState:
         remember(agent, 7)
         remember(agent, 8)
         assert buffer.contents(agent.replay.get_value()).data.tolist() == [7, 8, 0, 0]
+
+
+def test_any_state_has_a_repr():
+    buffer, shown = Buffer(8, 2), []
+    state = buffer.add(buffer.init(0.0), [1.0, 2.0])
+    both = jax.tree.map(lambda x: np.stack([x, x]), state)
+    assert repr(state).startswith("State(2 of 8 steps, 2 envs, ")
+    assert repr(both).startswith("State(4 of 16 steps, 4 envs, ")
+    assert "not arrays" in repr(jax.tree.map(np.shape, state))
+
+    jax.jit(lambda state: shown.append(repr(state)))(state)
+    donated = jax.tree.map(jnp.array, state)
+    jax.jit(lambda state: state, donate_argnums=0)(donated)
+    shown += [repr(donated), repr(jax.eval_shape(buffer.init, 0.0))]
+    assert shown == 3 * [repr(state).replace("(2 of", "(? of")]

@@ -80,6 +80,14 @@ def test_a_function_that_fails_loses_nothing(body, error, message):
     assert replay.contents().data.tolist() == [7, 0, 0, 0]
 
 
+def test_errors_of_jax_name_the_users_function_and_argument():
+    def learn(state, key, rate):
+        return state, 1 if rate else 2
+
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"(?s)learn at .*argument rate"):
+        StatefulBuffer(Buffer(4), 0.0).jit(learn)(1.0)
+
+
 @pytest.mark.parametrize(
     "kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)]
 )
