@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxreplay import _arguments
-from jaxreplay._config import Config, is_hashable
+from jaxreplay._config import Config, cached, same_values
 from jaxreplay._core.program import Program
 from jaxreplay._core.reading import Choice
 from jaxreplay._core.state import Parts, State, empty, require_room
@@ -151,7 +151,7 @@ class Buffer(Config, Methods):
         return set()
 
     def _layout_for(self, given: Schema) -> Layout:
-        return (_layout if is_hashable(self) else _layout.__wrapped__)(self, given)
+        return _layout(self, given)
 
     def _check(self, view: View, sampler: Sampler) -> None:
         """Refuses a view that cannot work here, whatever the example."""
@@ -209,7 +209,7 @@ class Buffer(Config, Methods):
             raise TypeError(f"view must be one view, such as Steps(), or None; got {view!r}.")
         views, form = self._views, jax.tree.structure(view)
         alike = [i for i, own in enumerate(views) if {form} == {jax.tree.structure(own)}]
-        if same := [i for i in alike if _same_values(views[i], view)]:
+        if same := [i for i in alike if same_values(views[i], view)]:
             return view, same[0] == 0
         if alike and view._was_passed_in:  # It has become the argument of a jitted function.
             if alike[0] == 0 and alike[1:] and self._parts.samplers[0] != _UNIFORM:
@@ -236,13 +236,7 @@ def schema_of(example: PyTree) -> Schema:
     return Schema.of(example)
 
 
-def _same_values(a: View, b: View) -> bool:
-    """Equality that never has to look at a traced value."""
-    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-    return all(x is y or ({type(x), type(y)} <= {int, float} and x == y) for x, y in pairs)
-
-
-@functools.lru_cache(maxsize=256)
+@cached
 def _layout(buffer: Buffer, given: Schema) -> Layout:
     layout, parts = Layout(given, given, buffer._ring, buffer.num_envs is not None), buffer._parts
     for option in parts.options:

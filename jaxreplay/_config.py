@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import itertools
 import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -115,3 +118,15 @@ def is_hashable(value: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def cached(fn: Callable[..., T]) -> Callable[..., T]:
+    """`lru_cache`, except for a configuration that holds arrays or tracers, which has no hash."""
+    kept = functools.lru_cache(256)(fn)
+    return lambda *args: kept(*args) if is_hashable(args) else fn(*args)
+
+
+def same_values(a: Any, b: Any) -> bool:
+    """Equality of traced fields that never has to look into an array."""
+    pairs = itertools.zip_longest(jax.tree.leaves(a), jax.tree.leaves(b))
+    return all(x is y or ({type(x), type(y)} <= {int, float} and x == y) for x, y in pairs)

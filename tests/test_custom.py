@@ -21,6 +21,7 @@ from jaxreplay import (
     Queue,
     Recent,
     ShardedBuffer,
+    StatefulBuffer,
     Step,
     StepId,
     Steps,
@@ -283,3 +284,24 @@ def test_a_view_may_read_inside_a_loop_and_hold_an_array():
 
     buffer = Buffer(2, view=Sum(jnp.array([1, 10])))
     assert buffer.sample(buffer.extend(buffer.init(0), [2, 3]), KEY, 1).data.tolist() == [32]
+
+
+class Scaled(Steps):
+    by: np.ndarray
+    hindsight: bool = True  # A name that means something only to Transitions.
+
+    def rows(self, reader, anchor):
+        rows = reader.at(anchor)
+        return rows.replace(data=rows.data.obs * self.by.sum())
+
+
+def test_a_view_with_an_array_serves_a_python_loop(tmp_path):
+    twice, thrice = Scaled(np.array([1, 1])), Scaled(np.array([1, 2]))
+    step = Step(5, reward=0.0, terminated=True)
+    replay = StatefulBuffer(Buffer(2, view=twice, return_to_go=0.5), step, prefetch=1)
+    replay.add(step)
+    views = None, thrice, thrice, twice, None
+    assert [int(replay.sample(1, view=view).data[0]) for view in views] == [10, 15, 15, 10, 10]
+    replay.save(tmp_path)
+    replay.load(tmp_path)
+    assert pickle.loads(pickle.dumps(replay)).read(StepId([0], [0])).data.tolist() == [10]

@@ -24,8 +24,8 @@ class ReturnToGo(Option):
 
     traced = ("gamma", "decay")
 
-    def _check_view(self, view: object, rule: Rule) -> None:
-        if getattr(view, "hindsight", None):
+    def _check_view(self, view: Any, rule: Rule) -> None:
+        if view._changes_rewards:
             why = "hindsight changes rewards as they are sampled, so return_to_go would be wrong"
             raise ValueError(f"{why}. Drop one of the two.")
 

@@ -53,6 +53,10 @@ class View(Config, abc.ABC):
         """Whether `data` is zeroed where `mask` is false. A row with no anchor always is."""
         return True
 
+    @property
+    def _changes_rewards(self) -> bool:
+        return False
+
     def _steps_held_whole(self, history: int) -> int:
         """How many steps of an env a full row needs, if each has `history` earlier frames."""
         rule = self.rule()

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxreplay._config import cached, same_values
 from jaxreplay._core import memory
 from jaxreplay._core.reading import Choice, importance
 from jaxreplay._parts import View
@@ -24,9 +25,6 @@ _LARGEST_WITH_ADDS = 2**24  # bytes
 _Drawn = tuple[Sample[Any], Array, Any]
 """A batch, how many anchors there were, and the `beta` that was asked for."""
 
-_form: Any = functools.lru_cache(8)(jax.tree.structure)
-"""What a choice is but for its traced values."""
-
 
 class Batches:
     def __init__(self, runner: Runner, device: Any, prefetch: int) -> None:
@@ -36,7 +34,7 @@ class Batches:
         self._bytes: dict[tuple[int, Any], int] = {}
         self._draw_alone = programs.draw(runner.buffer)
         resolve = functools.partial(runner._local._resolve, runner.layout, beta=None)
-        self._resolve, self._default = functools.lru_cache(16)(resolve), resolve(None, None)
+        self._resolve, self._default = cached(resolve), resolve(None, None)
 
     def next(self, batch_size: int, view: Any, beta: Any, sampler: Any) -> Sample[Any]:
         runner, ahead = self._runner, self.ahead
@@ -44,24 +42,25 @@ class Batches:
         view, sampler, own_beta = chosen or self._default
         beta = None if beta is None else runner._local._beta(sampler, refuse_tracing(beta))
         # The weights of a sharded batch cannot be worked out anew for another beta.
-        asked = batch_size, chosen, beta if runner._devices > 1 else None
+        values = chosen, beta if runner._devices > 1 else None
+        kind = batch_size, jax.tree.structure(chosen)
         draw = functools.partial(self._draw, batch_size, chosen, beta)
         with runner.lock:
-            changed = (before := self._ahead_for) != asked
+            alike = self._ahead_for[0] == kind
             # Batches drawn ahead with a gamma that changes at each call would all be dropped.
-            annealed = changed and before[0] == batch_size and _form(before[1]) == _form(chosen)
-            if changed or (ahead and not ahead[0][1].item()):
+            annealed = alike and not same_values(self._ahead_for[1], values)
+            if annealed or not alike or (ahead and not ahead[0][1].item()):
                 ahead.clear()
-            self._ahead_for = asked
+            self._ahead_for = asked = kind, values
             batch, anchors, used = ahead.popleft() if ahead else draw()
             draws = runner.keys["draws"]
         found = anchors.item()  # It waits for the device, and other threads need not.
         with runner.lock:
             if not found:
-                runner.keys["draws"] -= runner.keys["draws"] == draws
+                runner.take_back(draws)
                 why = _why_no_anchor(runner.layout, view, int(runner.call(Runner.size)))
                 raise ValueError(f"There is nothing to sample: {why} Check can_sample() first.")
-            while len(ahead) < self.prefetch and not annealed and self._ahead_for == asked:
+            while len(ahead) < self.prefetch and not annealed and self._ahead_for is asked:
                 ahead.append(draw())
         if used != beta:
             weight = _weights(batch.probability, own_beta if beta is None else beta)
@@ -72,14 +71,14 @@ class Batches:
         runner, small = self._runner, self.bytes_of(batch_size, chosen) <= _LARGEST_WITH_ADDS
         args = chosen, beta, batch_size // runner._devices
         if runner.staging.waiting and small and programs.may_donate():
-            batch, anchors = runner.send(runner.advance, runner.next_key(), *args)
+            batch, anchors = runner.send(runner.advance, *args)
         else:
-            batch, anchors = runner.call(lambda _, x: self._draw_alone(x, runner.key(), *args))
-        return moved_to(self.device, batch), refuse_tracing(anchors), beta
+            batch, anchors = runner.draw(lambda *_, key: runner.show(self._draw_alone, key, *args))
+        return moved_to(self.device, batch), anchors, beta
 
     def bytes_of(self, batch_size: int, chosen: Choice | None) -> int:
         """Those of a batch, on each device. Refuses one that cannot fit."""
-        if (size := self._bytes.get(kind := (batch_size, _form(chosen)))) is None:
+        if (size := self._bytes.get(kind := (batch_size, jax.tree.structure(chosen)))) is None:
             runner, key = self._runner, np.zeros(2, np.uint32)
             rows = runner._per_device("batch_size", batch_size)
             size = memory.nbytes(self._draw_alone.eval_shape(runner.state, key, chosen, None, rows))

@@ -96,7 +96,7 @@ class StatefulBuffer:
         return self.size()
 
     def _snapshot(self, keep: Callable[[Array], Any]) -> tuple[State, dict[str, int]]:
-        return self._runner.call(lambda runner, state: (jax.tree.map(keep, state), {**runner.keys}))
+        return self._runner.update(lambda own, state: (jax.tree.map(keep, state), {**own.keys}))
 
     def __getstate__(self) -> tuple[Any, ...]:
         buffer = Portable(self.buffer) if isinstance(self.buffer, ShardedBuffer) else self.buffer
@@ -143,9 +143,9 @@ class StatefulBuffer:
 
         runner.change(replace)
 
-    def _for_learner(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """A method's result, on the devices of the batches."""
-        return moved_to(whole(self._batches.device), self._runner.call(method, *args, **kwargs))
+    def _for_learner(self, result: T) -> T:
+        """Moves it to the devices of the batches."""
+        return moved_to(whole(self._batches.device), result)
 
     def add(self, step: PyTree, mask: Any = None, *, env_ids: Any = None) -> None:
         """Adds a step. With `env_ids`, `[n]` distinct envs, leaves and `mask` are `[n, ...]`."""
@@ -188,16 +188,18 @@ class StatefulBuffer:
         """As `Buffer.sample`, but raises `ValueError` if the view has no anchor."""
         return self._batches.next(_arguments.integer("batch_size", batch_size), view, beta, sampler)
 
+    @relayed
     def take(self, batch_size: int, *, beta: Any = None) -> Sample[Any]:
         """As `Buffer.take`. It draws nothing ahead, and masks rows that have no anchor."""
+        runner, size = self._runner, _arguments.integer("batch_size", batch_size)
 
-        def take(runner: Runner, state: State) -> Sample[Any]:
-            self._batches.bytes_of(_arguments.integer("batch_size", batch_size), None)
-            state, batch = runner.take(state, runner.key(), batch_size, beta=beta)
+        def take(*_: Any) -> Sample[Any]:
+            state, batch = runner.draw(Runner.take, batch_size=size, beta=beta)
             runner.take_over(state)
             return batch
 
-        return moved_to(self._batches.device, self._runner.update(take))
+        runner.call(lambda *_: self._batches.bytes_of(size, None))
+        return moved_to(self._batches.device, runner.update(take))
 
     def jit(self, fn: Callable[..., tuple[State, T]], **jit_options: Any) -> Callable[..., T]:
         """Compiles a learner's step together with the waiting adds: the fastest Python loop.
@@ -233,7 +235,7 @@ class StatefulBuffer:
         @relayed
         def call(*args: Any, **kwargs: Any) -> T:
             program = donating if programs.may_donate() else keeping
-            return runner.send(program, runner.next_key(), *args, **kwargs)
+            return runner.send(program, *args, **kwargs)
 
         return call
 
@@ -268,24 +270,24 @@ class StatefulBuffer:
 
     def read(self, id: StepId, *, view: View | None = None) -> Sample[Any]:
         """As `Buffer.read`."""
-        return self._for_learner(Runner.read, id, view=view, key=self._runner.key())
+        return self._for_learner(self._runner.draw(Runner.read, id=id, view=view))
 
     def epoch(self, batch_size: int, *, view: View | None = None) -> StepId:
         """As `Buffer.epoch`."""
-        return self._runner.call(Runner.epoch, self._runner.key(), batch_size, view=view)
+        return self._runner.draw(Runner.epoch, batch_size=batch_size, view=view)
 
     def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
         """As `Buffer.shift`."""
-        return self._for_learner(Runner.shift, id, offset, clip=clip)
+        return self._for_learner(self._runner.call(Runner.shift, id, offset, clip=clip))
 
     def steps_left(self, id: StepId) -> Array:
         """As `Buffer.steps_left`."""
-        return self._for_learner(Runner.steps_left, id)
+        return self._for_learner(self._runner.call(Runner.steps_left, id))
 
     def future(self, id: StepId, *, gamma: Any = None, min_offset: Any = 0) -> StepId:
         """As `Buffer.future`."""
-        key = self._runner.key()
-        return self._for_learner(Runner.future, key, id, gamma=gamma, min_offset=min_offset)
+        later = self._runner.draw(Runner.future, id=id, gamma=gamma, min_offset=min_offset)
+        return self._for_learner(later)
 
     def write(
         self, id: StepId, *, extras: PyTree = None, reward: Any = None, action: PyTree = None
@@ -307,11 +309,11 @@ class StatefulBuffer:
 
     def obs_stats(self) -> tuple[PyTree, PyTree]:
         """As `Buffer.obs_stats`."""
-        return self._for_learner(Runner.obs_stats)
+        return self._for_learner(self._runner.call(Runner.obs_stats))
 
     def normalize_obs(self, obs: PyTree) -> PyTree:
         """As `Buffer.normalize_obs`."""
-        return self._for_learner(Runner.normalize_obs, self._runner.here(obs))
+        return self._for_learner(self._runner.call(Runner.normalize_obs, self._runner.here(obs)))
 
     def stats(self) -> Stats:
         """As `Buffer.stats`."""

@@ -57,6 +57,12 @@ class Owner:
         self._state = new
         return result
 
+    def show(self, program: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Shows the state to a program, with no signal handler giving it away in between."""
+        result = self.change(lambda: program(self.state, *args, **kwargs))
+        refuse_tracing(jax.tree.leaves(result)[0])
+        return result
+
     @property
     def state(self) -> State:
         if self._freed is not None:

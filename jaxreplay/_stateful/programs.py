@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxreplay._arrays.indexing import signed
 from jaxreplay._arrays.random import as_key, key_words
+from jaxreplay._config import cached
 from jaxreplay._core import reading, writing
 from jaxreplay._core.program import Program
 from jaxreplay._core.state import State
@@ -55,6 +56,7 @@ def after_adds(buffer: Methods, packing: Packing, fn: Any, **options: Any) -> Af
     return [jax.jit(named(cuts), **options) for cuts in (False, True)]
 
 
+@interruptible()
 def _draw(buffer: Methods, state: State, key: Array, chosen: Any, beta: Any, size: int) -> Any:
     """A batch, and how many anchors there were. The buffer's own choice needs no transfer."""
     choice = chosen or buffer._choose(state, None)
@@ -63,12 +65,12 @@ def _draw(buffer: Methods, state: State, key: Array, chosen: Any, beta: Any, siz
     return batch, buffer._run(reading.num_anchors, state, rule=choice.view.rule())
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def draw(buffer: Methods) -> Any:
     return jax.jit(functools.partial(_draw, buffer), static_argnums=4)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def advance(buffer: Methods, packing: Packing) -> AfterAdds:
     """Adds the waiting steps, and for a `size` also draws."""
 
@@ -78,13 +80,17 @@ def advance(buffer: Methods, packing: Packing) -> AfterAdds:
     return after_adds(buffer, packing, advance, donate_argnums=0, static_argnums=4)
 
 
-@functools.lru_cache(maxsize=256)
-def update(buffer: Methods, program: Program) -> Any:
-    def update(state: State, *args: Any, **static: Any) -> tuple[State, None]:
-        with interruptible():
-            return buffer._run(program, state, *args, **static), None
+@cached
+def alone(buffer: Methods, program: Program) -> Any:
+    """One program, with no waiting steps. One that writes is given the state."""
 
-    return jax.jit(update, static_argnames=program.static, donate_argnums=0)
+    def alone(state: State, *args: Any, **static: Any) -> Any:
+        with interruptible():
+            result = buffer._run(program, state, *args, **static)
+        return (result, None) if program.writes else result
+
+    alone.__name__ = program.body.__name__
+    return jax.jit(alone, static_argnames=program.static, donate_argnums=(0,) * program.writes)
 
 
 def jit_options(fn: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:

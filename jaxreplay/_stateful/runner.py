@@ -20,6 +20,8 @@ from jaxreplay._step import PyTree
 
 T = TypeVar("T")
 
+_NO_DRAW = None, None, None
+
 
 class Runner(Owner, Methods):
     """The methods of `buffer`, on a state that stays here. Use them through `call` and `update`."""
@@ -33,7 +35,7 @@ class Runner(Owner, Methods):
         self.staging = Staging(Packing(self.layout.given, buffer._envs))
         # Hashing the buffer at every call would take longer than a sample's kernels.
         self.advance = programs.advance(buffer, self.staging.packing)
-        self._in_place = functools.cache(functools.partial(programs.update, buffer))
+        self._alone = functools.cache(functools.partial(programs.alone, buffer))
 
     def placed(self, state: State) -> State:
         refuse_tracing(state.counters)
@@ -48,51 +50,62 @@ class Runner(Owner, Methods):
 
         return jax.tree.map(move, tree)
 
-    def next_key(self) -> tuple[int, int]:
-        """Keys count up from a place that the seed decides, which costs no work on the device."""
-        with self.lock:
-            self.keys["draws"] = draws = self.keys["draws"] + 1
-            return divmod((self.keys["seed"] * 0x9E3779B97F4A7C15 + draws) % 2**64, 2**32)
+    def keyed(self, work: Callable[[Any], T]) -> T:
+        """Gives `work` the next key, which is used up only if it succeeds. Hold the lock.
 
-    def key(self) -> Any:
-        return np.array(self.next_key(), np.uint32)
+        Keys count up from a place that the seed decides, which costs no work on the device.
+        """
+        self.keys["draws"] = draws = self.keys["draws"] + 1
+        words = divmod((self.keys["seed"] * 0x9E3779B97F4A7C15 + draws) % 2**64, 2**32)
+        try:
+            return work(np.array(words, np.uint32))
+        except BaseException:
+            self.take_back(draws)
+            raise
 
-    def send(self, program: programs.AfterAdds, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a program that adds the waiting steps first."""
+    def take_back(self, draws: int) -> None:
+        """Frees the key of that number, unless another thread or a handler has drawn since."""
+        self.keys["draws"] -= self.keys["draws"] == draws
+
+    def send(self, program: programs.AfterAdds, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a program that adds the waiting steps first, and has a key."""
+        return self.change(lambda: self.keyed(lambda key: self._send(program, key, args, kwargs)))
+
+    def _send(self, program: programs.AfterAdds, key: Any, args: Any, kwargs: Any) -> Any:
         staging = self.staging
 
-        def run(steps: int, program: programs.AfterAdds, /, *args: Any, **kwargs: Any) -> Any:
+        def run(steps: int, program: programs.AfterAdds, args: Any, kwargs: Any) -> Any:
             result = self.run(program[staging.cuts], staging.words(steps, key), *args, **kwargs)
             del staging.waiting[:steps]  # Other threads may have added more meanwhile.
             return result
 
-        def send() -> Any:
-            steps = len(staging.waiting)
-            while steps > staging.room:
-                run(staging.room, self.advance, None, None, None)
-                steps -= staging.room
-            return run(steps, program, *args, **kwargs)
-
-        return self.change(send)
+        steps = len(staging.waiting)
+        while steps > staging.room:
+            run(staging.room, self.advance, _NO_DRAW, {})
+            steps -= staging.room
+        return run(steps, program, args, kwargs)
 
     @relayed
     def call(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Calls `method` with this runner and its state, which nobody can give away meanwhile."""
+        """Calls `method` with this runner and its state, which no thread gives away meanwhile."""
         with self.lock:
             if self.staging.waiting:
-                self.send(self.advance, (0, 0), None, None, None)
+                self.change(lambda: self._send(self.advance, np.zeros(2, np.uint32), _NO_DRAW, {}))
             return method(self, self.state, *args, **kwargs)
+
+    def draw(self, method: Callable[..., T], **kwargs: Any) -> T:
+        """`call` for a method that has a `key`."""
+        return self.call(lambda *given: self.keyed(lambda key: method(*given, key=key, **kwargs)))
 
     @relayed
     def update(self, method: Callable[..., T], *args: Any, then: Any = tuple, **kwargs: Any) -> T:
-        """`call` for a method that changes the state. `then` is part of the same change."""
+        """`call` as one change, which no handler comes into. `then` is part of it."""
         return self.change(lambda: (self.call(method, *args, **kwargs), then()))[0]
 
     def _launch(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
         """A program that writes returns its checked arguments, since the state stays here."""
-        args = self.here(args)
+        args, compiled = self.here(args), self._alone(program)
         if not program.writes:
-            result = self.buffer._launch(program, state, *args, **static)
-            return jax.tree.map(refuse_tracing, result)
-        self.run(self._in_place(program), *args, **static)
+            return self.show(compiled, *args, **static)
+        self.run(compiled, *args, **static)
         return args

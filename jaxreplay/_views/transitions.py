@@ -61,6 +61,10 @@ class Transitions(View):
     def _most(self) -> int:
         return self.max_n_step or int(self.n_step)
 
+    @property
+    def _changes_rewards(self) -> bool:
+        return self.hindsight is not None
+
     def rule(self) -> Rule:
         return Rule(needs_next_obs=True, lookahead="episode" if self.hindsight else self._most - 1)
 

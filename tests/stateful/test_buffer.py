@@ -160,6 +160,27 @@ def test_a_prefetched_batch_gets_the_beta_and_gamma_of_its_call():
         assert (batch.data.discount == gamma).all()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda replay: replay.read(3),
+        lambda replay: replay.epoch(0),
+        lambda replay: replay.take(2, beta=-1),
+        lambda replay: replay.future(StepId([0], [0]), gamma=3),
+        lambda replay: jax.jit(lambda g: replay.future(StepId([0], [0]), gamma=g))(0.5),
+        lambda replay: jax.jit(lambda: replay.sample(16))(),
+        lambda replay: (replay.add(0, mask=False), jax.jit(lambda: replay.sample(16))()),
+        lambda replay: jax.jit(lambda: replay.take(16))(),
+        lambda replay: replay.jit(lambda state, key: state)(),
+    ],
+)
+def test_a_refused_call_uses_no_key(call):
+    untouched, refused = _filled(), _filled()
+    with pytest.raises((TypeError, ValueError), match="must|inside jit"):
+        call(refused)
+    chex.assert_trees_all_equal(refused.sample(16), untouched.sample(16))
+
+
 def test_a_resumed_run_draws_what_an_unsaved_one_does(tmp_path):
     unsaved, saved, resumed = _filled(seed=3), _filled(seed=3), _filled(seed=4)
     for replay in (unsaved, saved):
@@ -353,7 +374,7 @@ def test_a_loop_compiles_once_and_then_stays_out_of_jaxs_python():
         iteration()
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert compilations.count("jit(advance)") == compilations.count("jit(update)") == 1
+    assert compilations.count("jit(advance)") == compilations.count("jit(update_priorities)") == 1
     sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name))
     try:
         iteration()

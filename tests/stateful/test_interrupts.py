@@ -140,6 +140,46 @@ def test_a_handler_may_save_at_any_moment(tmp_path):
         assert held in (list(range(at))[-2000:], list(range(at + 1))[-2000:])
 
 
+def test_a_handler_may_write_at_any_moment_of_a_read():
+    replay, rng, added = _warm(), random.Random(0), list(range(10))
+
+    def write(number, frame):
+        replay.extend([len(added)])
+        added.append(len(added))
+
+    def read():
+        anchor = replay.sample(4).anchor
+        assert (replay.read(anchor).data == anchor.step - first).all() and len(replay)
+
+    first = replay.contents().id.step[0]
+    read()
+    with handling(signal.SIGALRM, write):
+        for n in range(10, 300):
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+            while len(added) == n:
+                read()
+    assert _held(replay) == added
+
+
+@pytest.mark.parametrize("nth", [0, 1])
+def test_tracing_a_take_can_be_interrupted(nth):
+    traces = []
+
+    class Slow(jaxreplay.Steps):
+        def rows(self, reader, anchor):
+            traces.append(None)
+            if len(traces) == nth + 1:
+                signal.raise_signal(signal.SIGINT)
+                pytest.fail("The signal was held back.")
+            return super().rows(reader, anchor)
+
+    replay = StatefulBuffer(Buffer(4, view=Slow(), sampler=jaxreplay.Queue()), 0)
+    replay.extend([7, 8])
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        replay.take(2)
+    assert replay.take(2).data.tolist() == [7, 8]
+
+
 @pytest.mark.parametrize("adds_waiting", [True, False])
 def test_a_handler_may_use_the_buffer_while_a_call_is_traced(adds_waiting):
     armed, seen = [], []
