@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 def _tests(*names: str) -> list[str]:
     # If a test stalls, its stack is printed before its process is ended.
     options = ["--as-shipped", "-q", "--tb=short", "-o", "faulthandler_timeout=60"]
-    return ["pytest", *options, *(f"tests/{name}" for name in names)]
+    return ["pytest", *options, "-m", "slow or not slow", *(f"tests/{name}" for name in names)]
 
 
 def _row(name: str) -> list[str]:

@@ -53,8 +53,15 @@ def test_the_device_check_names_rows_that_exist():
     assert names and names <= rows.ROWS.keys()
 
 
+def test_the_device_check_selects_every_test_that_it_names():
+    items = [item for item in device.ITEMS.values() if item[0] == "pytest"]
+    command = [*items[0], *(item[-1] for item in items[1:]), "--collect-only"]
+    outcome, last_line = device._run(command, 120)
+    assert outcome == "ok" and "tests collected" in last_line and "deselected" not in last_line
+
+
 def test_choosing_rows(tmp_path, capsys):
-    assert rows.chosen(rows.ROWS, ["prioritised"]) == ["prioritized"]
+    assert rows.chosen(rows.ROWS, ["prioritized"]) == ["prioritized"]
     assert rows.chosen(rows.ROWS, ["prioritised"]) == ["prioritized"]
     assert len(rows.chosen(rows.ROWS, ["windows"])) == 2
     with pytest.raises(SystemExit):
