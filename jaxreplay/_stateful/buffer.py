@@ -188,18 +188,16 @@ class StatefulBuffer:
         """As `Buffer.sample`, but raises `ValueError` if the view has no anchor."""
         return self._batches.next(_arguments.integer("batch_size", batch_size), view, beta, sampler)
 
-    @relayed
     def take(self, batch_size: int, *, beta: Any = None) -> Sample[Any]:
         """As `Buffer.take`. It draws nothing ahead, and masks rows that have no anchor."""
-        runner, size = self._runner, _arguments.integer("batch_size", batch_size)
 
-        def take(*_: Any) -> Sample[Any]:
-            state, batch = runner.draw(Runner.take, batch_size=size, beta=beta)
+        def take(runner: Runner, state: State) -> Sample[Any]:
+            self._batches.bytes_of(_arguments.integer("batch_size", batch_size), None)
+            state, batch = runner.keyed(lambda key: runner.take(state, key, batch_size, beta=beta))
             runner.take_over(state)
             return batch
 
-        runner.call(lambda *_: self._batches.bytes_of(size, None))
-        return moved_to(self._batches.device, runner.update(take))
+        return moved_to(self._batches.device, self._runner.update(take))
 
     def jit(self, fn: Callable[..., tuple[State, T]], **jit_options: Any) -> Callable[..., T]:
         """Compiles a learner's step together with the waiting adds: the fastest Python loop.

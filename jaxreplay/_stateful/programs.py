@@ -30,9 +30,14 @@ def may_donate() -> bool:
 
 
 def after_adds(buffer: Methods, packing: Packing, fn: Any, **options: Any) -> AfterAdds:
+    return [jax.jit(_after_adds(buffer, packing, fn, cuts), **options) for cuts in (False, True)]
+
+
+def _after_adds(buffer: Methods, packing: Packing, fn: Any, cuts: bool) -> Callable[..., Any]:
     """Adds the waiting steps, and then runs `fn`. One array has their number, the key and them."""
 
-    def program(cuts: bool, state: State, words: Array, /, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(fn)
+    def program(state: State, words: Array, /, *args: Any, **kwargs: Any) -> Any:
         rows = words[HEADER:].reshape(-1, sum(packing.sizes))
 
         # One add after another, so that results do not depend on when the steps were sent.
@@ -50,10 +55,7 @@ def after_adds(buffer: Methods, packing: Packing, fn: Any, **options: Any) -> Af
             )
         return result[0], result[1]
 
-    def named(cuts: bool) -> Any:  # JAX's errors would look through a `partial`, and not name `fn`.
-        return functools.wraps(fn)(lambda *args, **kwargs: program(cuts, *args, **kwargs))
-
-    return [jax.jit(named(cuts), **options) for cuts in (False, True)]
+    return program
 
 
 @interruptible()
