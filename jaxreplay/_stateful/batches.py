@@ -30,7 +30,7 @@ class Batches:
     def __init__(self, runner: Runner, device: Any, prefetch: int) -> None:
         self._runner, self.device, self.prefetch = runner, device, prefetch
         self.ahead = collections.deque[_Drawn]()
-        self._ahead_for: tuple[Any, ...] = (None, None)
+        self._ahead_for: tuple[Any, ...] = (None, None, None)
         self._bytes: dict[tuple[int, Any], int] = {}
         self._draw_alone = programs.draw(runner.buffer)
         resolve = functools.partial(runner._local._resolve, runner.layout, beta=None)
@@ -42,16 +42,10 @@ class Batches:
         view, sampler, own_beta = chosen or self._default
         beta = None if beta is None else runner._local._beta(sampler, refuse_tracing(beta))
         # The weights of a sharded batch cannot be worked out anew for another beta.
-        values = chosen, beta if runner._devices > 1 else None
-        kind = batch_size, jax.tree.structure(chosen)
+        asked = batch_size, chosen, beta if runner._devices > 1 else None
         draw = functools.partial(self._draw, batch_size, chosen, beta)
         with runner.lock:
-            alike = self._ahead_for[0] == kind
-            # Batches drawn ahead with a gamma that changes at each call would all be dropped.
-            annealed = alike and not same_values(self._ahead_for[1], values)
-            if annealed or not alike or (ahead and not ahead[0][1].item()):
-                ahead.clear()
-            self._ahead_for = asked = kind, values
+            draws_ahead = self.prefetch and self._expect(asked)
             batch, anchors, used = ahead.popleft() if ahead else draw()
             draws = runner.keys["draws"]
         found = anchors.item()  # It waits for the device, and other threads need not.
@@ -60,12 +54,22 @@ class Batches:
                 runner.take_back(draws)
                 why = _why_no_anchor(runner.layout, view, int(runner.call(Runner.size)))
                 raise ValueError(f"There is nothing to sample: {why} Check can_sample() first.")
-            while len(ahead) < self.prefetch and not annealed and self._ahead_for is asked:
+            while draws_ahead and len(ahead) < self.prefetch and self._ahead_for is asked:
                 ahead.append(draw())
         if used != beta:
             weight = _weights(batch.probability, own_beta if beta is None else beta)
             batch = batch._replace(weight=weight)
         return batch
+
+    def _expect(self, asked: tuple[Any, ...]) -> bool:
+        """Drops the batches ahead that do not serve this call. Returns whether to draw others."""
+        before, self._ahead_for = self._ahead_for, asked
+        was, now = ((size, jax.tree.structure(chosen)) for size, chosen, _ in (before, asked))
+        # Batches drawn ahead with a gamma that changes at each call would all be dropped.
+        annealed = was == now and not same_values(before, asked)
+        if annealed or was != now or (self.ahead and not self.ahead[0][1].item()):
+            self.ahead.clear()
+        return not annealed
 
     def _draw(self, batch_size: int, chosen: Choice | None, beta: Any) -> _Drawn:
         runner, small = self._runner, self.bytes_of(batch_size, chosen) <= _LARGEST_WITH_ADDS

@@ -193,7 +193,7 @@ class StatefulBuffer:
 
         def take(runner: Runner, state: State) -> Sample[Any]:
             self._batches.bytes_of(_arguments.integer("batch_size", batch_size), None)
-            state, batch = runner.keyed(lambda key: runner.take(state, key, batch_size, beta=beta))
+            state, batch = runner.draw(Runner.take, batch_size=batch_size, beta=beta)
             runner.take_over(state)
             return batch
 

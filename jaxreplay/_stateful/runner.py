@@ -56,9 +56,8 @@ class Runner(Owner, Methods):
         Keys count up from a place that the seed decides, which costs no work on the device.
         """
         self.keys["draws"] = draws = self.keys["draws"] + 1
-        words = divmod((self.keys["seed"] * 0x9E3779B97F4A7C15 + draws) % 2**64, 2**32)
         try:
-            return work(np.array(words, np.uint32))
+            return work(divmod((self.keys["seed"] * 0x9E3779B97F4A7C15 + draws) % 2**64, 2**32))
         except BaseException:
             self.take_back(draws)
             raise
@@ -90,12 +89,16 @@ class Runner(Owner, Methods):
         """Calls `method` with this runner and its state, which no thread gives away meanwhile."""
         with self.lock:
             if self.staging.waiting:
-                self.change(lambda: self._send(self.advance, np.zeros(2, np.uint32), _NO_DRAW, {}))
+                self.change(lambda: self._send(self.advance, (0, 0), _NO_DRAW, {}))
             return method(self, self.state, *args, **kwargs)
 
     def draw(self, method: Callable[..., T], **kwargs: Any) -> T:
         """`call` for a method that has a `key`."""
-        return self.call(lambda *given: self.keyed(lambda key: method(*given, key=key, **kwargs)))
+
+        def with_key(*given: Any) -> T:
+            return self.keyed(lambda key: method(*given, key=np.array(key, np.uint32), **kwargs))
+
+        return self.call(with_key)
 
     @relayed
     def update(self, method: Callable[..., T], *args: Any, then: Any = tuple, **kwargs: Any) -> T:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import struct
 from typing import Any
 
 import jax
@@ -99,8 +100,8 @@ class Staging:
                 cells[at] = whole.tobytes().ljust(len(cells[at]), b"\0")
         return cells
 
-    def words(self, steps: int, key: np.ndarray) -> np.ndarray:
+    def words(self, steps: int, key: tuple[int, int]) -> np.ndarray:
         """The oldest `steps`, with room for one or for the most, so that few programs compile."""
         spare = bytes(self._bytes * ((1 if steps < 2 else self.room) - steps))
         cells = itertools.chain.from_iterable(self.waiting[:steps])
-        return np.frombuffer(b"".join([np.uint32(steps).data, key.data, *cells, spare]), np.uint32)
+        return np.frombuffer(b"".join([struct.pack("3I", steps, *key), *cells, spare]), np.uint32)
