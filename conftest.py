@@ -1,13 +1,15 @@
 """Settings for the tests and the docstring examples."""
 
+import gc
 import os
+import tempfile
 
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import jaxreplay
-from jaxreplay._compiled.targets import stand_in_for_tpu
+from jaxreplay._inplace.targets import stand_in_for_tpu
 
 THOROUGH = bool(os.environ.get("JAXREPLAY_THOROUGH"))
 
@@ -16,6 +18,7 @@ stand_in_for_tpu()
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000)  # Tracing makes many objects, which Python would walk every 700.
 
 
 def pytest_addoption(parser):
@@ -29,12 +32,24 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     shipped = config.getoption("--as-shipped")
     if not (THOROUGH or shipped):
-        # Most of the time goes into compiling tiny programs, and each of these saves a good third.
+        # Most of the time goes into compiling tiny programs, which these settings shorten.
         jax.config.update("jax_disable_most_optimizations", True)
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         if jax.__version__.startswith("0.10.") and "XLA_FLAGS" not in os.environ:
-            os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+            os.environ["XLA_FLAGS"] = (
+                "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+            )
             jax.devices()
             del os.environ["XLA_FLAGS"]  # Subprocesses compile as a user's do.
+    # Many tests compile the same programs. The workers share them, for this run only. A run with
+    # no workers may compile for an absent device, whose programs JAX cannot read back.
+    if worker := getattr(config, "workerinput", None):
+        jax.config.update("jax_compilation_cache_dir", worker["compilation_cache"])
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    else:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        config.compilation_cache = folder.name
     settings.register_profile(
         "seeded",
         derandomize=True,
@@ -45,6 +60,11 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["compilation_cache"] = node.config.compilation_cache
 
 
 def pytest_runtest_setup(item):

@@ -5,26 +5,41 @@ theme:
   features: [content.code.copy]
 nav:
   - Getting started: index.md
-  - Views and options: views.md
-  - Samplers: samplers.md
-  - Episodes and envs: episodes.md
-  - Python loops: python_loops.md
-  - Inputs and limits: inputs.md
-  - Your own views and samplers: custom.md
-  - Recipes: recipes.md
-  - Recipes for sequences: recipes-sequences.md
-  - Recipes for goals and players: recipes-goals.md
-  - Examples: examples.md
-  - Saving: saving.md
-  - Datasets: datasets.md
-  - Scale: scale.md
-  - Performance: performance.md
-  - GPUs and TPUs: accelerators.md
+  - What to draw:
+      - Views: views.md
+      - Samplers: samplers.md
+      - Options: options.md
+      - Your own views and samplers: custom.md
+  - What to add:
+      - Episodes: episodes.md
+      - Env adapters: envs.md
+      - Inputs and limits: inputs.md
+  - Training loops:
+      - Compiled loops: compiled_loops.md
+      - Python loops: python_loops.md
+      - Actors and a learner: actors.md
+  - Data:
+      - Saving: saving.md
+      - Datasets: datasets.md
+      - Dataset formats: dataset_formats.md
+      - Memory: memory.md
+  - Hardware:
+      - Several devices and hosts: scale.md
+      - GPUs and TPUs: accelerators.md
+      - Performance: performance.md
+  - Agents:
+      - Examples and notebooks: examples.md
+      - Recipes: recipes.md
+      - Recipes for choosing data: recipes-choosing.md
+      - Recipes for sequences: recipes-sequences.md
+      - Recipes for goals and players: recipes-goals.md
   - Coming from another library: migrating.md
   - Troubleshooting: troubleshooting.md
-  - API reference: api.md
-  - API reference, modules: api_modules.md
-  - Architecture: architecture.md
+  - Reference:
+      - API: api.md
+      - API, modules: api_modules.md
+      - The save format: save_format.md
+      - Architecture: architecture.md
 exclude_docs: "*.py"
 validation:
   anchors: warn

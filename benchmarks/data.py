@@ -26,6 +26,8 @@ class Stream:
     Attributes:
         size: The steps of a store, which `capacity` rounds up to the same number per env.
         floats: The size of an observation that is not an image.
+        stack: If given, each image is a stack of this many frames, as an env's wrapper gives.
+        planes: Observations are Go's 19 x 19 x 17 booleans.
         steps: The steps of one timed run of a compiled loop.
         wraps: If false, a store is filled only so far that no run will overwrite a step.
     """
@@ -37,6 +39,8 @@ class Stream:
     floats: int = 17
     steps: int = 1000
     wraps: bool = True
+    stack: int | None = None
+    planes: bool = False
 
     def scaled(self, scale: float) -> "Stream":
         """With a smaller or larger store and run. An env keeps room for the longest view."""
@@ -58,11 +62,15 @@ class Stream:
     @functools.cached_property
     def _host_pool(self) -> Fields:
         rng, leading = np.random.default_rng(0), (POOL, self.num_envs)
-        obs = (
+        obs: Any = (
             rng.integers(256, size=(*leading, 84, 84), dtype=np.uint8)
             if self.image
             else rng.random((*leading, self.floats), np.float32)
         )
+        if self.planes:
+            obs = rng.random((*leading, 19, 19, 17)) < 0.5
+        if self.stack:
+            obs = np.stack([np.roll(obs, back, 0) for back in reversed(range(self.stack))], 2)
         return {
             "obs": obs,
             "action": rng.random((*leading, 6), np.float32),

@@ -9,7 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+
+import jax
 
 from benchmarks import report, rows
 
@@ -32,6 +35,7 @@ _HISTORIES = "core/test_model.py::test_random_histories"
 ITEMS = {
     "values: n-step transitions": _tests(f"{_HISTORIES}[transitions]"),
     "time: transitions": _row("transitions, 64 envs"),
+    "values: every dtype, bit for bit": _tests("methods/test_dtypes.py"),
     "time: 4,096 envs, batch of 32,768": _row("4,096 envs, batch of 32,768"),
     "values: StatefulBuffer": _tests(
         "stateful/test_buffer.py::test_random_histories[hooks, frames]"
@@ -63,23 +67,39 @@ def _run(command: list[str], seconds: float) -> tuple[str, str]:
         return "ok", "".join(tables) or done.stdout.decode().splitlines()[-1]
 
 
+def _backend(seconds: float) -> tuple[str, str]:
+    """The default backend and its device, asked in a process that then lets go of the device."""
+    code = "import jax; print(jax.default_backend(), jax.devices()[0].device_kind, sep='\\n')"
+    done = subprocess.run(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, timeout=seconds, check=True
+    )
+    backend, device = done.stdout.splitlines()[-2:]
+    return backend, device
+
+
 def _tail(output: bytes) -> str:
     return "\n".join(["```", *output.decode(errors="replace").splitlines()[-60:], "```"])
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
     parser.add_argument("only", nargs="*", help="run only the items whose name has one of these")
     parser.add_argument("--minutes", type=float, default=7.8, help="when to stop")
+    parser.add_argument("--cpu", action="store_true", help="run even if JAX finds only a CPU")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks/results/device.md")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     names = rows.chosen(ITEMS, args.only)
     if not names:
         parser.error(f"no item matches; the items are: {'; '.join(ITEMS)}")
 
+    deadline = time.monotonic() + 60 * args.minutes
+    backend, device = _backend(120)
+    if backend == "cpu" and not args.cpu:
+        parser.error("JAX found only a CPU. Install JAX for your accelerator, or pass --cpu.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    deadline, outcomes = time.monotonic() + 60 * args.minutes, []
+    outcomes = []
     with args.out.open("w") as file:
+        report.write_line(file, f"# Backend {backend}, device {device}, JAX {jax.__version__}\n")
         for name in names:
             start = time.monotonic()
             seconds = min(deadline - start, 15 * args.minutes)

@@ -122,7 +122,7 @@ def flashbax_prioritized(
     """
     import flashbax
 
-    device = "cpu" if (platform or jax.default_backend()) == "cpu" else "gpu"
+    device = platform or jax.default_backend()  # "cpu", "gpu" or "tpu", as flashbax names them.
     if length == 1:
         buffer = flashbax.make_prioritised_item_buffer(
             stream.capacity, 1, batch_size, add_batches=True, device=device

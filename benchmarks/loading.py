@@ -1,7 +1,9 @@
-"""The time and extra memory of `datasets.load` at 1,000 and 10,000 episodes. Linux only."""
+"""The time and extra memory of listing, loading and merging episodes. Linux only."""
 
 import argparse
+import itertools
 import multiprocessing
+import os
 import re
 import tempfile
 import time
@@ -98,23 +100,43 @@ WRITERS: dict[str, Callable[[Path, int], None]] = {
 }
 
 
-def _memory(entry: str) -> int:
+def _merge(path: Path, options: dict[str, Any]) -> Callable[[], Any]:
+    is_even = datasets.episodes(path)["index"] % 2 == 0
+    halves = [datasets.load(path, episodes=half, **options) for half in (is_even, ~is_even)]
+    return lambda: datasets.merge(*halves, device=options["device"])
+
+
+# Each prepares its call, which alone is measured.
+WORK: dict[str, Callable[[Path, dict[str, Any]], Callable[[], Any]]] = {
+    "load": lambda path, options: lambda: datasets.load(path, **options),
+    "table": lambda path, _: lambda: datasets.episodes(path),
+    "a tenth": lambda path, options: (
+        lambda: datasets.load(path, episodes=lambda t: t["index"] % 10 == 0, **options)
+    ),
+    "merge": _merge,
+}
+
+
+def _measure(work: str, path: Path, num_envs: int | None, cpu_time: bool) -> tuple[float, int]:
+    """The seconds, and the most bytes held beyond the stores. Compiling is included."""
+    warnings.simplefilter("error", UserWarning)
+    host = jax.devices("cpu")[0]
+    datasets.load(list(episodes(1)), device=host)  # Starts JAX's compiler.
+    call = WORK[work](path, {"num_envs": num_envs, "device": host})
+    clock = time.process_time if cpu_time else time.perf_counter
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, start = memory("VmRSS"), clock()
+    result = call()
+    store = 0 if work == "table" else result[1].nbytes
+    return clock() - start, memory("VmHWM") - before - store
+
+
+def memory(entry: str) -> int:
     (kilobytes,) = re.findall(rf"{entry}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return 1024 * int(kilobytes)
 
 
-def _measure(path: Path, num_envs: int | None, cpu_time: bool) -> tuple[float, int, int]:
-    """The seconds, the store's bytes, and the most held beyond those. Compiling is included."""
-    warnings.simplefilter("error", UserWarning)
-    host = jax.devices("cpu")[0]
-    datasets.load(list(episodes(1)), device=host)  # Starts JAX's compiler.
-    clock = time.process_time if cpu_time else time.perf_counter
-    before, start = _memory("VmRSS"), clock()
-    _, state = datasets.load(path, num_envs=num_envs, device=host)
-    return clock() - start, state.nbytes, _memory("VmHWM") - before - state.nbytes
-
-
-def _in_new_process(fn: Callable[..., Any], *args: Any) -> Any:
+def in_new_process(fn: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()
 
@@ -122,26 +144,25 @@ def _in_new_process(fn: Callable[..., Any], *args: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.loading", description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=WRITERS, default=list(WRITERS))
+    parser.add_argument("--episodes", nargs="+", type=int, default=COUNTS)
     parser.add_argument("--num-envs", type=int, help="share the episodes out over this many envs")
     parser.add_argument("--folder", type=Path, help="on the disk to time; by default the temporary")
     parser.add_argument("--cpu-time", action="store_true", help="instead of wall-clock time")
     args = parser.parse_args()
 
-    print("| Layout | Episodes | Store | Time | Per episode | Extra memory | Of the store |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for layout in args.layouts:
-        for count in COUNTS:
-            with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-                path = Path(folder, "data")
-                _in_new_process(WRITERS[layout], path, count)
-                seconds, store, extra = _in_new_process(
-                    _measure, path, args.num_envs, args.cpu_time
-                )
-            print(
-                f"| {layout} | {count:,} | {store / 1e9:.2f} GB | {seconds:.1f} s | "
-                f"{1e3 * seconds / count:.2f} ms | {extra / 1e6:.0f} MB | {extra / store:.2f} |",
-                flush=True,
-            )
+    print(f"| Layout | Episodes | {' | '.join(WORK)} |")
+    print("|---|--:|" + "--:|" * len(WORK))
+    for layout, count in itertools.product(args.layouts, args.episodes):
+        cells = []
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            path = Path(folder, "data")
+            in_new_process(WRITERS[layout], path, count)
+            os.sync()  # Or writing it back would compete with the first measurement.
+            # Merging reads buffers, so the layout of the file does not matter.
+            for work in list(WORK)[: None if layout == args.layouts[0] else -1]:
+                seconds, extra = in_new_process(_measure, work, path, args.num_envs, args.cpu_time)
+                cells.append(f"{seconds:.1f} s, {extra / 1e6:.0f} MB")
+        print(f"| {layout} | {count:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

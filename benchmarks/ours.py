@@ -7,24 +7,28 @@ import jax
 from benchmarks import learner
 from benchmarks.data import Fields, Stream
 from benchmarks.timing import Loop, Runner, donated, looped, store_arrays
-from jaxreplay import Buffer, Queue, Sample, State, StatefulBuffer, Step, Transitions
+from jaxreplay import Buffer, Queue, Sample, State, StatefulBuffer, Step, Transitions, Weighted
 
 
 def _step(fields: Fields) -> Step:
     return Step(**{name: x for name, x in fields.items() if name != "mask"})
 
 
-def compiled(stream: Stream, batch_size: int, **options: Any) -> Loop:
-    """Add, sample and, with priorities, update. The whole `Sample` is computed."""
+def compiled(stream: Stream, batch_size: int, trim: int | None = None, **options: Any) -> Loop:
+    """Add, sample and, with masses, update. The whole `Sample` is computed.
+
+    With `trim`, each add is followed by a trim that evicts that many steps of each env.
+    """
     buffer, example = Buffer(stream.capacity, stream.num_envs, **options), _step(stream.example)
 
     def add(state: State, step: Fields) -> State:
-        return buffer.add(state, _step(step), step.get("mask"))
+        state = buffer.add(state, _step(step), step.get("mask"))
+        return state if trim is None else buffer.trim(state, last=stream.length - trim)
 
     def body(state: State, step: Fields, key: jax.Array) -> tuple[State, Sample]:
         state = add(state, step)
         batch = buffer.sample(state, key, batch_size)
-        if buffer.priority:
+        if buffer.priority or isinstance(buffer.sampler, Weighted):
             errors = batch.data.reward.reshape(batch_size, -1)[:, 0]
             state = buffer.update_priorities(state, batch.anchor, errors)
         return state, batch
@@ -55,10 +59,10 @@ def extend(stream: Stream) -> Runner:
     return donated(buffer.extend, state, steps, steps=1, store=store_arrays(state, stream))
 
 
-def _full(stream: Stream, **options: Any) -> StatefulBuffer:
+def _full(stream: Stream, prefetch: int = 0, **options: Any) -> StatefulBuffer:
     buffer = Buffer(stream.capacity, stream.num_envs, **options)
     fill = jax.jit(lambda steps: buffer.extend(buffer.init(Step(**stream.example)), steps))
-    return StatefulBuffer(buffer, fill(Step(**stream.whole())))
+    return StatefulBuffer(buffer, fill(Step(**stream.whole())), prefetch=prefetch)
 
 
 def stateful(stream: Stream, batch_size: int, **options: Any) -> Runner:
@@ -75,9 +79,11 @@ def stateful(stream: Stream, batch_size: int, **options: Any) -> Runner:
     return looped(stream, step, lambda: jax.block_until_ready(replay.state))
 
 
-def learning(stream: Stream, batch_size: int, *, one_call: bool = True) -> Runner:
+def learning(
+    stream: Stream, batch_size: int, *, one_call: bool = True, prefetch: int = 0
+) -> Runner:
     """Add, sample and a gradient step, as `one_call` of `replay.jit` or as separate calls."""
-    replay, update = _full(stream, view=Transitions()), jax.jit(learner.update)
+    replay, update = _full(stream, prefetch, view=Transitions()), jax.jit(learner.update)
 
     def learn(state: State, key: jax.Array, weights: jax.Array) -> tuple[State, jax.Array]:
         batch = replay.buffer.sample(state, key, batch_size)

@@ -14,9 +14,9 @@ from benchmarks.data import Stream
 from benchmarks.rows import BATCH
 from benchmarks.timing import OURS, Builders, Loop, store_arrays
 from jaxreplay import Transitions, absent_devices
-from jaxreplay._compiled import copies, lowering
-from jaxreplay._compiled.hlo import Hlo
-from jaxreplay._compiled.targets import TARGETS
+from jaxreplay._inplace import copies, lowering
+from jaxreplay._inplace.hlo import Hlo
+from jaxreplay._inplace.targets import TARGETS
 
 __all__ = ["LOOPS", "TARGETS", "inspect", "tabulate"]
 

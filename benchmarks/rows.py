@@ -12,10 +12,24 @@ from benchmarks import dqn, host_peers, jax_peers, ours
 from benchmarks.data import Stream, UnequalStream
 from benchmarks.floor import floor
 from benchmarks.timing import FLOOR, OURS, Builders
-from jaxreplay import Episodes, Frames, Priority, Recent, Steps, Tape, Transitions, Windows
+from jaxreplay import (
+    Episodes,
+    Frames,
+    Priority,
+    Recent,
+    Steps,
+    Tape,
+    Transitions,
+    Uniform,
+    Weighted,
+    Windows,
+)
 
 BATCH = 256
+PREFETCH = 8
 TRAP = "flashbax, copying its tree"
+
+_BY_REWARD = Weighted(lambda row: row.data.reward)
 
 
 class Row(NamedTuple):
@@ -74,9 +88,17 @@ def _prioritized(n_step: int, stream: Stream) -> Builders:
     return builders
 
 
-def _recent(stream: Stream) -> Builders:
+def _weighted(stream: Stream) -> Builders:
+    plain = partial(ours.compiled, stream, BATCH, view=Transitions())
+    return {
+        OURS: partial(plain, sampler=_BY_REWARD),
+        f"{OURS}, prioritized": partial(plain, priority=Priority()),
+    }
+
+
+def _beside_uniform(sampler: Any, stream: Stream) -> Builders:
     uniform = partial(ours.compiled, stream, BATCH, view=Transitions())
-    return {OURS: partial(uniform, sampler=Recent(half_life=1000)), f"{OURS}, uniform": uniform}
+    return {OURS: partial(uniform, sampler=sampler), f"{OURS}, uniform": uniform}
 
 
 def _queue(stream: Stream) -> Builders:
@@ -101,6 +123,19 @@ def _stacks(stream: Stream) -> Builders:
         FLOOR: partial(floor, stream, 64, 4, fields=["obs"]),
         "flashbax": partial(jax_peers.flashbax_stacks, stream, 32),
     }
+
+
+def _stacked_input(stream: Stream) -> Builders:
+    stacked = dataclasses.replace(stream, stack=4)
+    frames = Frames(4, stacked_input=True)
+    return {
+        OURS: partial(ours.compiled, stacked, 32, view=Transitions(), frames=frames),
+        f"{OURS}, single frames": _stacks(stream)[OURS],
+    }
+
+
+def _planes(stream: Stream) -> Builders:
+    return {name: _transitions(stream)[name] for name in (OURS, "flashbax item")}
 
 
 def _extend(stream: Stream) -> Builders:
@@ -145,6 +180,21 @@ def _python_learner(stream: Stream) -> Builders:
     }
 
 
+def _python_prefetch(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.stateful, stream, BATCH, view=Transitions(), prefetch=PREFETCH),
+        "cpprb": partial(host_peers.cpprb, stream, BATCH),
+        "Stable-Baselines3": partial(host_peers.stable_baselines3, stream, BATCH),
+    }
+
+
+def _python_learner_prefetch(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.learning, stream, BATCH, one_call=False, prefetch=PREFETCH),
+        "cpprb, packed rows": partial(host_peers.cpprb_learning, stream, BATCH, packed=True),
+    }
+
+
 def _python_tape(stream: Stream) -> Builders:
     return {
         OURS: partial(ours.stateful, stream, 1, view=Tape(1000)),
@@ -178,16 +228,24 @@ ROWS = {
     "windows across episodes": Row(partial(_windows, Windows(64, episodes="cross"))),
     "prioritized": Row(partial(_prioritized, 1)),
     "prioritized 3-step": Row(partial(_prioritized, 3)),
-    "recent": Row(_recent),
+    "weighted": Row(_weighted),
+    "recent": Row(partial(_beside_uniform, Recent(half_life=1000))),
+    "without replacement": Row(partial(_beside_uniform, Uniform(replace=False))),
     "queue": Row(_queue, Stream(BATCH)),
     "tape": Row(_tape, _SHORT_EPISODES),
     "frame stacks": Row(_stacks, _IMAGES),
+    "stacked input": Row(_stacked_input, _IMAGES),
+    "boolean planes": Row(_planes, Stream(size=100_000, planes=True, steps=200)),
     "extend": Row(_extend),
     "DQN example": Row(_dqn, Stream(16, 200_000)),
     "Python loop with a learner, 1 env": Row(_python_learner, Stream(1)),
     "Python loop with a learner, 64 envs": Row(_python_learner),
+    "Python loop with a learner and prefetch, 1 env": Row(_python_learner_prefetch, Stream(1)),
+    "Python loop with a learner and prefetch, 64 envs": Row(_python_learner_prefetch),
     "Python loop, 1 env": Row(_python_loop, Stream(1)),
     "Python loop, 64 envs": Row(_python_loop),
+    "Python loop with prefetch, 1 env": Row(_python_prefetch, Stream(1)),
+    "Python loop with prefetch, 64 envs": Row(_python_prefetch),
     "Python loop, prioritized, 1 env": Row(_python_prioritized, Stream(1)),
     "Python loop, prioritized, 64 envs": Row(_python_prioritized),
     "Python loop, tape": Row(_python_tape, _SHORT_EPISODES),
@@ -222,6 +280,10 @@ CAPACITY_ROWS = {
         "Episodes(50)": partial(_capacities, 16, view=Episodes(50)),
         "Tape(1000)": partial(_capacities, 1, view=Tape(1000)),
         "priority": partial(_capacities, BATCH, view=Transitions(), priority=Priority()),
+        "Weighted": partial(_capacities, BATCH, view=Transitions(), sampler=_BY_REWARD),
+        "replace=False": partial(_capacities, BATCH, sampler=Uniform(replace=False)),
+        "trim of a step": partial(_capacities, BATCH, trim=1, priority=Priority()),
+        "trim of none": partial(_capacities, BATCH, trim=0, priority=Priority()),
         "frames": partial(_capacities, BATCH, view=Transitions(), frames=Frames(4)),
         "return_to_go": partial(_capacities, BATCH, view=Steps(), return_to_go=0.99),
     }.items()
@@ -230,11 +292,5 @@ CAPACITY_ROWS = {
 
 def chosen(names: Collection[str], parts: Sequence[str]) -> list[str]:
     """The names that are among `parts`, or have a part that is no name itself."""
-    known = {_spelled(name): name for name in names}
-    parts = [_spelled(part) for part in parts] or [""]
-    pieces = [part for part in parts if part not in known]
-    return [name for n, name in known.items() if n in parts or any(p in n for p in pieces)]
-
-
-def _spelled(name: str) -> str:
-    return name.replace("prioritised", "prioritized")  # As released.
+    pieces = [part for part in parts or [""] if part not in names]
+    return [name for name in names if name in parts or any(piece in name for piece in pieces)]

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.data import Fields, Stream
-from jaxreplay._compiled import copies
-from jaxreplay._compiled.hlo import Array, Hlo
+from jaxreplay._inplace import copies
+from jaxreplay._inplace.hlo import Array, Hlo
 
 OURS, FLOOR = "jaxreplay", "floor"
 

@@ -15,9 +15,9 @@ SECTIONS = {
     "The buffer": "Buffer State Step StepId",
     "Samples": "Sample Transition mix EpisodeStats Stats",
     "Views": "Steps Transitions Windows Episodes Tape Hindsight",
-    "Samplers": "Uniform Priority Recent Queue",
+    "Samplers": "Uniform Priority Weighted Recent Queue",
     "Options": "Frames Normalize EpisodeHook",
-    "Python loops and several devices": "StatefulBuffer ShardedBuffer",
+    "Python loops and several devices": "StatefulBuffer Offload Rate Closed ShardedBuffer",
     "Saving": "save load",
     "Updating in place": "assert_in_place absent_devices after jit",
 }
@@ -55,7 +55,16 @@ def _signature(name: str, value: Any) -> str:
 
 def _entry(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}"
-    if name not in ("State", "Anchors", "Change", "Reader", "View", "Sampler"):
+    if name not in (
+        "State",
+        "Anchors",
+        "Change",
+        "Reader",
+        "View",
+        "Sampler",
+        "MassSampler",
+        "Closed",
+    ):
         yield _signature(name, value)
     yield _markdown(inspect.getdoc(value) or "")
     if not inspect.isclass(value):

@@ -4,13 +4,12 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from jaxreplay import _old_pickles  # noqa: F401
+from jaxreplay import _old_pickles, custom  # noqa: F401
 from jaxreplay._buffer import Buffer
-from jaxreplay._compiled.targets import absent_devices
-from jaxreplay._core.state import State
-from jaxreplay._core.stats import EpisodeStats, Stats
-from jaxreplay._in_place import after, assert_in_place, jit
-from jaxreplay._options.frames import Frames
+from jaxreplay._external.offload import Offload
+from jaxreplay._inplace.targets import absent_devices
+from jaxreplay._inplace.tools import after, assert_in_place, jit
+from jaxreplay._ops.stats import EpisodeStats, Stats
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._options.normalize import Normalize
 from jaxreplay._sample import Sample, mix
@@ -18,11 +17,15 @@ from jaxreplay._samplers.priority import Priority
 from jaxreplay._samplers.queue import Queue
 from jaxreplay._samplers.recent import Recent
 from jaxreplay._samplers.uniform import Uniform
+from jaxreplay._samplers.weighted import Weighted
 from jaxreplay._saving.loading import load
 from jaxreplay._saving.saving import save
-from jaxreplay._sharded.buffer import ShardedBuffer
+from jaxreplay._sharded import ShardedBuffer
+from jaxreplay._state import State
 from jaxreplay._stateful.buffer import StatefulBuffer
+from jaxreplay._stateful.rate import Closed, Rate
 from jaxreplay._step import Step, StepId, Transition
+from jaxreplay._store import Frames
 from jaxreplay._views.episodes import Episodes
 from jaxreplay._views.hindsight import Hindsight
 from jaxreplay._views.steps import Steps
@@ -34,14 +37,17 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Buffer",
+    "Closed",
     "EpisodeHook",
     "EpisodeStats",
     "Episodes",
     "Frames",
     "Hindsight",
     "Normalize",
+    "Offload",
     "Priority",
     "Queue",
+    "Rate",
     "Recent",
     "Sample",
     "ShardedBuffer",
@@ -55,6 +61,7 @@ __all__ = [
     "Transition",
     "Transitions",
     "Uniform",
+    "Weighted",
     "Windows",
     "absent_devices",
     "after",
@@ -66,10 +73,10 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from jaxreplay import custom, datasets, envs, plot, sequences  # noqa: F401
+    from jaxreplay import datasets, envs, plot, sequences  # noqa: F401
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("custom", "datasets", "envs", "plot", "sequences"):
+    if name in ("datasets", "envs", "plot", "sequences"):
         return _importlib.import_module(f"jaxreplay.{name}")
     raise AttributeError(f"module 'jaxreplay' has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Checks of scalar arguments, so that every error reads alike."""
 
+import importlib
 import math
 from typing import Any
 
@@ -96,3 +97,14 @@ def several(name: str, value: Any, kind: type, example: str) -> tuple[Any, ...]:
         if not isinstance(one, kind):
             raise TypeError(f"{name} takes objects such as {example}, got {one!r}.")
     return values
+
+
+def require(module: str, feature: str, extra: str) -> Any:
+    """Imports a module of one of the package's extras, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{feature} needs {module.partition('.')[0]}. In a clone of jaxreplay, run: "
+            f'pip install ".[{extra}]"'
+        ) from error

@@ -1,8 +1,8 @@
-"""The methods of every buffer. Each checks its arguments, and has its program run."""
+"""The methods of every buffer. Each validates its arguments, then runs a jitted op."""
 
-import abc
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,96 +10,58 @@ from jax import Array
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.random import key_words
-from jaxreplay._core import inputs, reading, stats, writing
-from jaxreplay._core.program import Program
-from jaxreplay._core.reading import Choice
-from jaxreplay._core.state import State
-from jaxreplay._core.stats import EpisodeStats, Stats
-from jaxreplay._options.normalize import Normalize
-from jaxreplay._parts import Sampler, View
+from jaxreplay._executor import Executor
+from jaxreplay._ops import inputs, read, stats, write
+from jaxreplay._ops.op import Op
+from jaxreplay._ops.sampling import consumes
+from jaxreplay._ops.stats import EpisodeStats, Stats
+from jaxreplay._options.normalize import normalized
 from jaxreplay._sample import Sample
-from jaxreplay._samplers.priority import Priority
+from jaxreplay._state import State
 from jaxreplay._step import PyTree, StepId
-from jaxreplay._store import Layout
-
-if TYPE_CHECKING:
-    from jaxreplay._buffer import Buffer
-
-T = TypeVar("T")
+from jaxreplay._views.tape import Tape
+from jaxreplay.custom import MassSampler, Sampler, View
 
 
-class Methods(abc.ABC):
-    """A subclass says how a program is run."""
+def executor_of(buffer: Any) -> Executor:
+    if not isinstance(buffer, Methods):
+        raise TypeError(f"buffer must be a Buffer or a ShardedBuffer, got {type(buffer).__name__}.")
+    return buffer._executor  # noqa: SLF001
 
-    _local: "Buffer"
-    """The buffer of one device."""
-    _devices = 1
 
-    @abc.abstractmethod
-    def _launch(self, program: Program, state: State, *args: Any, **static: Any) -> Any: ...
+class Methods:
+    _executor: Executor
 
-    def _run(self, program: Program, state: State, *args: Any, **static: Any) -> Any:
-        self._layout(state)
-        return self._launch(program, state, *inputs.owned(args), **static)
+    def _run(self, op: Op, state: State, *args: Any, **static: Any) -> Any:
+        return self._executor.run(op, state, *args, **static)
 
-    @property
-    def _envs(self) -> tuple[int, ...]:
-        return () if self._local.num_envs is None else (self._local.num_envs * self._devices,)
+    def _run_batch(
+        self, op: Op, state: State, key: Any, batch_size: Any, *args: Any, **static: Any
+    ) -> Any:
+        if isinstance(key, int | np.integer) and not isinstance(batch_size, int | np.integer):
+            raise TypeError("key and batch_size are swapped. Give (state, key, batch_size).")
+        key = key_words(key)
+        batch_size = _arguments.integer("batch_size", batch_size, int(op is read.epoch))
+        size = self._executor.per_device("batch_size", batch_size)
+        self._executor.check_batch(op, state, key, *args, size=size, **static)
+        return self._run(op, state, key, *args, size=size, **static)
 
-    def _per_device(self, name: str, size: int) -> int:
-        share, rest = divmod(size, self._devices)
-        if rest:
-            nearest = " or ".join(str(n * self._devices) for n in (share, share + 1) if n)
-            devices = f"the {self._devices} devices of the mesh axis"
-            raise ValueError(f"{name}={size} does not divide by {devices}. Use {nearest}.")
-        return share
-
-    def _layout(self, state: Any) -> Layout:
-        """The layout of `state`, if the state belongs to this buffer."""
-        if not isinstance(state, State):
-            got = f"got {type(state).__name__}. It comes first, and each update returns the next."
-            raise TypeError(f"state must come from buffer.init(example), {got}")
-        if type(state) not in self._local._served:
-            if self._local._layout_for(state.layout.given) != state.layout:
-                raise ValueError(
-                    "state comes from a Buffer with another capacity, num_envs, view or option. "
-                    "Use that buffer, or move the data with jaxreplay.save and jaxreplay.load."
-                )
-            self._local._served.add(type(state))
-        *batch, found, num_envs = state.counters.shape
-        if batch or found != state.words * self._devices:
+    def _choose_by_anchor(self, method: str, state: State, view: Any, fields: Any) -> read.Choice:
+        choice = self._executor.choose(state, view, fields=fields)
+        if isinstance(choice.view, Tape):
             raise ValueError(
-                f"state holds envs of shape {(*batch, num_envs * found // state.words)}, expected "
-                f"{(num_envs * self._devices,)}. Call the method under jax.vmap for a batch of "
-                "states, and through its ShardedBuffer for a sharded one."
-            )
-        return state.layout
-
-    def _choose(self, state: State, view: Any, sampler: Any = None, beta: Any = None) -> Choice:
-        return self._local._resolve(self._layout(state), view, sampler, beta)
-
-    def _by_anchor(self, user: str, state: State, view: Any) -> Choice:
-        """For the methods that name each row by its anchor."""
-        choice = self._choose(state, view)
-        if choice.view._joins_anchors:
-            raise ValueError(
-                f"{user} does not serve {choice.view!r}, whose rows join many episodes. Use "
+                f"{method} does not serve {choice.view!r}, whose rows join many episodes. Use "
                 "sample, or pass view=Steps() or a declared Episodes view."
             )
         return choice
 
-    def _key_and_size(self, key: Any, batch_size: Any) -> tuple[Array, int]:
-        """The key's words, and the rows of each device."""
-        if isinstance(key, int | np.integer) and not isinstance(batch_size, int | np.integer):
-            raise TypeError("key and batch_size are swapped. Give (state, key, batch_size).")
-        key, batch_size = key_words(key), _arguments.integer("batch_size", batch_size)
-        return key, self._per_device("batch_size", batch_size)
+    def _require_masses(self, method: str) -> None:
+        if not isinstance(self._executor.spec.parts.samplers[-1], MassSampler):
+            raise ValueError(f"{method} needs Buffer(..., priority=Priority()), or Weighted(fn).")
 
-    def _needs(self, user: str, kind: type[T]) -> T:
-        for part in self._local._parts.all:
-            if isinstance(part, kind):
-                return part
-        raise ValueError(f"{user} needs Buffer(..., {kind.__name__.lower()}={kind.__name__}()).")
+    def _require_normalize(self, method: str) -> None:
+        if not self._executor.spec.normalize:
+            raise ValueError(f"{method} needs Buffer(..., normalize=Normalize()).")
 
     def add(self, state: State, step: PyTree, mask: Any = None) -> State:
         """Adds one step per env. It writes in place under a `jit` that donates `state`.
@@ -114,8 +76,10 @@ class Methods(abc.ABC):
             >>> int(buffer.size(buffer.add(buffer.init(0), [10, 20], mask=[True, False])))
             1
         """
-        step, mask = inputs.steps(self._layout(state), "step", step, mask, self._envs)
-        return self._run(writing.add, state, step, mask)
+        step, mask = inputs.steps(
+            self._executor.layout_of(state), "step", step, mask, self._executor.env_shape
+        )
+        return self._run(write.add, state, step, mask)
 
     def extend(self, state: State, steps: PyTree, mask: Any = None) -> State:
         """Adds `T` steps per env in bulk, with the same outcome as `T` adds.
@@ -130,10 +94,10 @@ class Methods(abc.ABC):
             >>> buffer.contents(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).data.tolist()
             [2, 3, 4]
         """
-        layout = self._layout(state)
-        leading = (inputs.length_of(layout, steps), *self._envs)
+        layout = self._executor.layout_of(state)
+        leading = (inputs.length_of(layout, steps), *self._executor.env_shape)
         steps, mask = inputs.steps(layout, "steps", steps, mask, leading)
-        return self._run(writing.extend, state, steps, mask)
+        return self._run(write.extend, state, steps, mask)
 
     def sample(
         self,
@@ -144,30 +108,38 @@ class Methods(abc.ABC):
         view: View | None = None,
         beta: Any = None,
         sampler: Sampler | None = None,
+        fields: Sequence[str] | None = None,
     ) -> Sample[Any]:
-        """Draws `batch_size` independent rows. With no anchor to draw, all are masked.
+        """Draws `batch_size` rows. With no anchor to draw, all are masked.
 
         Args:
             state: The state to draw from.
             key: A typed or legacy PRNG key.
             batch_size: `B`, a Python int.
-            view: A declared view, `Steps()`, or another whose anchors the state can find. A
-                `Transitions` with another `n_step` or `gamma` keeps the sampler and hindsight of
-                the first declared one.
+            view: A declared view, `Steps()`, or another whose anchors the state can find. One
+                with the class and the anchors of the default view keeps its sampler. A
+                `Transitions` with no `hindsight` has that of the first declared one.
             beta: Replaces `Priority.beta` for this call. It may be traced.
             sampler: Draws for this call: `Uniform()`, or another that keeps no state.
+            fields: Top-level fields of the view's `data`. The others are `None`, and are read only
+                if one of these needs them.
 
         Examples:
             >>> buffer = Buffer(8)
             >>> buffer.sample(buffer.add(buffer.init(0), 7), jax.random.key(0), 2).data.tolist()
             [7, 7]
         """
-        choice = self._choose(state, view, sampler, beta)
-        key, size = self._key_and_size(key, batch_size)
-        return self._run(reading.sample, state, key, choice, size=size)
+        choice = self._executor.choose(state, view, sampler, beta=beta, fields=fields)
+        return self._run_batch(read.sample, state, key, batch_size, choice)
 
     def take(
-        self, state: State, key: Array, batch_size: int, *, beta: Any = None
+        self,
+        state: State,
+        key: Array,
+        batch_size: int,
+        *,
+        beta: Any = None,
+        fields: Sequence[str] | None = None,
     ) -> tuple[State, Sample[Any]]:
         """Like `sample`, but its first rows use up the anchors that wait in a `Queue`.
 
@@ -181,11 +153,12 @@ class Methods(abc.ABC):
             >>> batch.data.tolist()
             [10, 20, 11]
         """
-        if not self._local._parts.samplers[0]._defines("take"):
-            return state, self.sample(state, key, batch_size, beta=beta)
-        choice = self._choose(state, None, None, beta)
-        key, size = self._key_and_size(key, batch_size)
-        changed, batch = self._run(reading.take, state, key, choice, size=size)
+        if not consumes(self._executor.spec.sampler) or (
+            type(batch_size) is int and not batch_size
+        ):
+            return state, self.sample(state, key, batch_size, beta=beta, fields=fields)
+        choice = self._executor.choose(state, None, beta=beta, fields=fields)
+        changed, batch = self._run_batch(read.take, state, key, batch_size, choice)
         return state.replace(**changed), batch
 
     def waiting(self, state: State) -> Array:
@@ -196,9 +169,9 @@ class Methods(abc.ABC):
             >>> buffer.waiting(buffer.add(buffer.init(0), [10, 20], mask=[True, False])).tolist()
             [1, 0]
         """
-        if not self._local._parts.samplers[0]._defines("take"):
+        if not consumes(self._executor.spec.sampler):
             raise ValueError("waiting needs Buffer(..., sampler=Queue()).")
-        return self._run(reading.waiting, state)
+        return self._run(read.waiting, state)
 
     def num_anchors(self, state: State, *, view: View | None = None) -> Array:
         """Returns how many anchors the view has, as an int32 scalar.
@@ -208,29 +181,35 @@ class Methods(abc.ABC):
             >>> int(buffer.num_anchors(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
             3
         """
-        return self._run(reading.num_anchors, state, rule=self._choose(state, view).view.rule())
+        return self._run(
+            read.num_anchors, state, rule=self._executor.choose(state, view).view.rule()
+        )
 
-    def can_sample(self, state: State, *, view: View | None = None) -> Array:
-        """Returns whether the view has an anchor, as a boolean scalar.
+    def can_sample(
+        self, state: State, *, view: View | None = None, sampler: Sampler | None = None
+    ) -> Array:
+        """Returns whether `sample` has an anchor to draw, as a boolean scalar.
+
+        That is when the sampler's total mass is above 0, on any device.
 
         Examples:
             >>> bool(Buffer(8).can_sample(Buffer(8).init(0)))
             False
         """
-        return self.num_anchors(state, view=view).astype(bool)
+        return self._run(read.can_sample, state, self._executor.choose(state, view, sampler))
 
     def size(self, state: State) -> Array:
-        """Returns the steps held over all envs, as an int32 scalar.
+        """Returns the steps stored over all envs, as an int32 scalar.
 
         Examples:
             >>> buffer = Buffer(3)
             >>> int(buffer.size(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])))
             3
         """
-        return self._run(reading.size, state)
+        return self._run(read.size, state)
 
     def end_episodes(self, state: State, mask: Any = None, *, terminated: Any = False) -> State:
-        """Cuts the open episodes of the envs in the `[E]` mask, by default all.
+        """Ends the open episodes of the envs in the `[E]` mask, by default all.
 
         Their last steps then read as truncated. Call it after a forced reset or a resume.
 
@@ -246,9 +225,9 @@ class Methods(abc.ABC):
             >>> buffer.contents(state).data.truncated.tolist()
             [True]
         """
-        mask = inputs.optional_mask(mask, self._envs)
-        terminated = inputs.one_or_per_env("terminated", terminated, self._envs)
-        return self._run(writing.end_episodes, state, mask, terminated)
+        mask = inputs.optional_mask(mask, self._executor.env_shape)
+        terminated = inputs.one_or_per_env("terminated", terminated, self._executor.env_shape)
+        return self._run(write.end_episodes, state, mask, terminated)
 
     def clear(self, state: State, *, keep_stats: bool = False) -> State:
         """Empties the store, so that old ids are stale. It ends no episode.
@@ -263,10 +242,42 @@ class Methods(abc.ABC):
             0
         """
         keep_stats = _arguments.boolean("keep_stats", keep_stats)
-        return self._run(writing.clear, state, keep_stats=keep_stats)
+        return self._run(write.clear, state, keep_stats=keep_stats)
+
+    def trim(
+        self, state: State, *, last: Any = None, by: str | None = None, at_least: Any = None
+    ) -> State:
+        """Evicts each env's oldest steps. Give `last`, or `by` and `at_least`; both may be traced.
+
+        It ends no episode, and the steps that are kept keep their stacks of frames. Anchors that
+        wait in a `Queue` count as dropped. The work grows with what is evicted.
+
+        Args:
+            state: The state to trim.
+            last: One int or `[E]`. Keeps at most this many steps of each env.
+            by: The path of a scalar leaf that never falls within an env, like `"extras/version"`.
+            at_least: One number or `[E]`. Evicts the steps whose leaf is below it.
+
+        Examples:
+            >>> buffer = Buffer(8)
+            >>> state = buffer.extend(buffer.init({"version": 0}), {"version": [1, 1, 2, 3]})
+            >>> int(buffer.size(buffer.trim(state, last=3)))
+            3
+            >>> int(buffer.size(buffer.trim(state, by="version", at_least=2)))
+            2
+        """
+        layout = self._executor.layout_of(state)
+        envs = self._executor.env_shape
+        if (by is None) != (at_least is None) or (by is None) == (last is None):
+            raise TypeError('trim needs either last=n, or both by="path" and at_least=value.')
+        if by is None:
+            return self._run(write.trim, state, inputs.steps_to_keep(last, envs))
+        field, leaf = inputs.scalar_leaf(layout, by)
+        at_least = inputs.number_per_env("at_least", at_least, envs, "biuf")
+        return self._run(write.trim_by, state, at_least, field=field, leaf=leaf)
 
     def contents(self, state: State, *, fields: Sequence[str] | None = None) -> Sample[Any]:
-        """Returns everything held: leaves `[T, E, ...]`, oldest first, masked beyond each size.
+        """Returns everything stored: leaves `[T, E, ...]`, oldest first, masked beyond each size.
 
         Observations are as stored: not stacked and not normalized. `probability` is each step's
         chance as an anchor of the default view, and `return_to_go` is NaN in open episodes.
@@ -278,22 +289,29 @@ class Methods(abc.ABC):
 
         Examples:
             >>> buffer = Buffer(3)
-            >>> held = buffer.contents(buffer.extend(buffer.init(0), [10, 11]))
-            >>> held.data.tolist(), held.mask.tolist()
+            >>> stored = buffer.contents(buffer.extend(buffer.init(0), [10, 11]))
+            >>> stored.data.tolist(), stored.mask.tolist()
             ([10, 11, 0], [True, True, False])
         """
-        return self._run(reading.contents, state, fields=inputs.fields(self._layout(state), fields))
+        return self._run(read.contents, state, fields=inputs.fields(fields))
 
     def read(
-        self, state: State, id: StepId, *, view: View | None = None, key: Array | None = None
+        self,
+        state: State,
+        id: StepId,
+        *,
+        view: View | None = None,
+        key: Array | None = None,
+        fields: Sequence[str] | None = None,
     ) -> Sample[Any]:
-        """Returns the rows of given anchors. Stale ids, and those that are no anchor, are masked.
+        """Returns the rows of given anchors. Ids that are stale or not anchors are masked.
 
         Args:
             state: The state to read.
             id: Ids of any shape, which takes the place of `[B]`.
             view: As for `sample`.
             key: Needed if the view randomizes, as hindsight does.
+            fields: As for `sample`.
 
         Examples:
             >>> buffer = Buffer(2)
@@ -301,13 +319,22 @@ class Methods(abc.ABC):
             >>> buffer.read(state, StepId(env=[0, 0], step=[0, 2])).mask.tolist()
             [False, True]
         """
-        choice, key = self._by_anchor("read", state, view), None if key is None else key_words(key)
-        return self._run(reading.read, state, inputs.ids("id", id), key, choice)
+        choice = self._choose_by_anchor("read", state, view, fields)
+        key = None if key is None else key_words(key)
+        return self._run(read.read, state, inputs.ids("id", id), key, choice)
 
     def epoch(
-        self, state: State, key: Array, batch_size: int, *, view: View | None = None
+        self,
+        state: State,
+        key: Array,
+        batch_size: int,
+        *,
+        view: View | None = None,
+        fields: Sequence[str] | None = None,
     ) -> StepId:
         """Returns ids `[ceil(slots / B), B]` for `read`: each anchor once, then invalid filler.
+
+        It reads no step. `fields` is only validated, so that it takes the same arguments as `read`.
 
         Examples:
             >>> buffer = Buffer(4)
@@ -316,9 +343,12 @@ class Methods(abc.ABC):
             >>> sorted(batches.data[batches.mask].tolist())
             [10, 11, 12]
         """
-        rule = self._by_anchor("epoch", state, view).view.rule()
-        key, size = self._key_and_size(key, batch_size)
-        return self._run(reading.epoch, state, key, rule=rule, size=size)
+        choice = self._choose_by_anchor("epoch", state, view, fields)
+        if fields is not None:
+            check = functools.partial(self._executor.run, read.sample, size=0)
+            jax.eval_shape(check, state, np.zeros(2, np.uint32), choice)
+        rule = choice.view.rule()
+        return self._run_batch(read.epoch, state, key, batch_size, rule=rule)
 
     def shift(self, state: State, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
         """Moves ids by `offset` steps, stopping at the first and last stored step of the episode.
@@ -333,10 +363,10 @@ class Methods(abc.ABC):
             [1, 2]
         """
         id, offset = inputs.with_offsets(id, "offset", offset)
-        return self._run(reading.shift, state, id, offset, clip=_arguments.boolean("clip", clip))
+        return self._run(read.shift, state, id, offset, clip=_arguments.boolean("clip", clip))
 
     def steps_left(self, state: State, id: StepId) -> Array:
-        """Returns how many later steps of each id's episode are held, or -1 if the id is not.
+        """Returns how many later steps of each id's episode are stored, or -1 if the id is not.
 
         Examples:
             >>> buffer = Buffer(2)
@@ -344,12 +374,12 @@ class Methods(abc.ABC):
             >>> buffer.steps_left(state, StepId(env=[0, 0, 0], step=[0, 1, 2])).tolist()
             [-1, 1, 0]
         """
-        return self._run(reading.steps_left, state, inputs.ids("id", id))
+        return self._run(read.steps_left, state, inputs.ids("id", id))
 
     def future(
         self, state: State, key: Array, id: StepId, *, gamma: Any = None, min_offset: Any = 0
     ) -> StepId:
-        """Draws for each id a held step of its episode, or an invalid id where there is none.
+        """Draws for each id a stored step of its episode, or an invalid id where there is none.
 
         The result need not be an anchor: read it with `view=Steps()`.
 
@@ -368,11 +398,12 @@ class Methods(abc.ABC):
             >>> goal.data.tolist(), goal.mask.tolist()
             ([12, 0], [True, False])
         """
-        key, offsets = key_words(key), inputs.with_offsets(id, "min_offset", min_offset)
+        key = key_words(key)
+        offsets = inputs.with_offsets(id, "min_offset", min_offset)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(min_offset)):
             _arguments.integer("min_offset", np.min(np.asarray(min_offset), initial=0), 0)
         gamma = None if gamma is None else _arguments.traceable_number("gamma", gamma, high=1.0)
-        return self._run(reading.future, state, *offsets, key, gamma)
+        return self._run(read.future, state, *offsets, key, gamma)
 
     def write(
         self,
@@ -382,6 +413,7 @@ class Methods(abc.ABC):
         extras: PyTree = None,
         reward: Any = None,
         action: PyTree = None,
+        mask: Any = None,
     ) -> State:
         """Overwrites fields of stored steps. Stale ids are ignored; of duplicates the last wins.
 
@@ -391,6 +423,7 @@ class Methods(abc.ABC):
             extras: All of `extras`, or of a plain item, or a sub-tree of it.
             reward: New rewards. Refused with `return_to_go`.
             action: New actions.
+            mask: Like `id`. Rows where it is false are ignored.
 
         Examples:
             >>> buffer = Buffer(2)
@@ -399,19 +432,24 @@ class Methods(abc.ABC):
             >>> buffer.contents(state).data["y"].tolist()
             [3, 9]
         """
-        id, given = inputs.ids("id", id), {"extras": extras, "reward": reward, "action": action}
-        return self._run(writing.write, state, id, inputs.writes(self._layout(state), id, given))
+        id = inputs.ids("id", id)
+        given = {"extras": extras, "reward": reward, "action": action}
+        values = inputs.writes(self._executor.layout_of(state), id, given)
+        return self._run(write.write, state, id, inputs.row_mask(mask, id), values)
 
-    def update_priorities(self, state: State, anchor: StepId, values: Any) -> State:
-        """Sets the priorities of anchors to `(|values| + eps) ** alpha`.
+    def update_priorities(
+        self, state: State, anchor: StepId, values: Any, *, mask: Any = None
+    ) -> State:
+        """Sets anchors' priorities to `(|values| + eps) ** alpha`, or with `Weighted` to `values`.
 
-        Updates that are stale, not finite or not for an anchor are ignored. Of duplicates the
-        largest wins.
+        Updates that are stale or not for an anchor are ignored, and with `Priority` so are those
+        that are not finite. Of duplicates the largest wins.
 
         Args:
             state: The state to change.
             anchor: `[B]` ids, usually `Sample.anchor`.
             values: `[B]`, usually TD errors.
+            mask: `[B]`. Rows where it is false are ignored, and not counted in `stats`.
 
         Examples:
             >>> buffer = Buffer(2, priority=Priority(alpha=1.0, eps=0.0))
@@ -420,13 +458,15 @@ class Methods(abc.ABC):
             >>> buffer.contents(state).probability.tolist()
             [0.25, 0.75]
         """
-        self._needs("update_priorities", Priority)
+        self._require_masses("update_priorities")
         anchor = inputs.ids("anchor", anchor)
         values = inputs.priority_values(values, anchor)
-        return self._run(writing.update_priorities, state, anchor, values)
+        return self._run(
+            write.update_priorities, state, anchor, inputs.row_mask(mask, anchor), values
+        )
 
     def reset_largest_priority(self, state: State) -> State:
-        """Lowers the priority that new anchors get to the largest now held, or to 1 if none is.
+        """Lowers the priority that new anchors get to the largest now stored, or to 1 if none is.
 
         It reads every priority, so call it now and then, as when a target network is updated.
 
@@ -437,8 +477,8 @@ class Methods(abc.ABC):
             >>> buffer.contents(state).probability.tolist()
             [0.5, 0.5]
         """
-        self._needs("reset_largest_priority", Priority)
-        return self._run(writing.reset_largest_priority, state)
+        self._require_masses("reset_largest_priority")
+        return self._run(write.reset_largest_priority, state)
 
     def episode_stats(self, state: State) -> EpisodeStats:
         """Returns the `[E]` returns and lengths of each env's open and last finished episode.
@@ -462,7 +502,8 @@ class Methods(abc.ABC):
             >>> [float(x) for x in buffer.obs_stats(state)]
             [3.0, 2.0]
         """
-        return self._run(reading.obs_stats, state, self._needs("obs_stats", Normalize))
+        self._require_normalize("obs_stats")
+        return self._run(read.obs_stats, state)
 
     def normalize_obs(self, state: State, obs: PyTree) -> PyTree:
         """Normalizes `obs`, with any batch axes, as samples are. Use it when the policy acts.
@@ -473,8 +514,9 @@ class Methods(abc.ABC):
             >>> float(buffer.normalize_obs(state, 7.0))
             2.0
         """
-        normalize = self._needs("normalize_obs", Normalize)
-        return normalize._apply(self.obs_stats(state), state.layout, inputs.owned(obs))
+        self._require_normalize("normalize_obs")
+        mean_and_std = self.obs_stats(state)
+        return normalized(state.layout, mean_and_std, inputs.owned(obs))
 
     def stats(self, state: State) -> Stats:
         """Returns a summary in Python values. It reads every reward, and cannot be jitted.
@@ -484,4 +526,4 @@ class Methods(abc.ABC):
             >>> buffer.stats(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).added
             5
         """
-        return stats.summarise(self._run(stats.tally, state), state.nbytes)
+        return stats.summarize(self._run(stats.tally, state), state.nbytes)

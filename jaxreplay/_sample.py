@@ -97,19 +97,33 @@ class Sample(NamedTuple, Generic[Data]):
         return self.mask.mean()
 
     def time_major(self) -> "Sample[Data]":
-        """Swaps the batch and time axes, to `[L, B, ...]`. Fields of shape `[B]` stay."""
-        if self.mask.ndim < 2:
+        """Swaps the batch and time axes, to `[L, B, ...]`. Fields of shape `[B]` stay.
+
+        So it is with any `Rows` that a custom view has put in `data`.
+        """
+        if not _has_time_axis(self):
             raise ValueError(
                 f"time_major needs a time axis, but mask has shape {self.mask.shape}. "
                 "Sample with Windows, Episodes or Tape."
             )
-        names = ("data", "mask", "id", "timestep", "return_to_go")
-        timed = {name: getattr(self, name) for name in names}
-        return self._replace(**jax.tree.map(lambda x: x.swapaxes(0, 1), timed))
+        return _time_major(self)
 
     def __repr__(self) -> str:
         lines = [f"  {name}: {_arguments.described(x)}" for name, x in _named(self).items()]
         return "\n".join(["Sample(", *lines, ")"])
+
+
+def _has_time_axis(rows: Any) -> bool:
+    nested = filter(is_rows, jax.tree.leaves(rows.data, is_rows))
+    return rows.mask.ndim > 1 or any(map(_has_time_axis, nested))
+
+
+def _time_major(rows: Any) -> Any:
+    if rows.mask.ndim > 1:
+        timed = {name: getattr(rows, name) for name in Rows._fields}
+        return rows._replace(**jax.tree.map(lambda x: x.swapaxes(0, 1), timed))
+    data = jax.tree.map(lambda x: _time_major(x) if is_rows(x) else x, rows.data, is_leaf=is_rows)
+    return rows._replace(data=data)
 
 
 def _named(sample: Sample) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Step(NamedTuple):
         terminated: `[]`. The episode reached a final state: do not bootstrap.
         truncated: `[]`. The episode was stopped, as by a time limit: do bootstrap.
         next_obs: Like `obs`. At an episode's end, its true final observation.
-        first: `[]`. This step opens an episode, and cuts the one before if that is still open.
+        first: `[]`. This step opens an episode, and truncates the one before if that is still open.
         continuation: The env's own discount, without gamma. Broadcasts against `reward`.
         extras: Any pytree of arrays.
 
@@ -85,7 +85,7 @@ class Transition(NamedTuple):
 
 
 class StepId(NamedTuple):
-    """Names steps for good: an id never comes to mean the step that overwrote its own.
+    """Identifies steps permanently: once a step is evicted, its id is stale and is never reused.
 
     Attributes:
         env: int32, of any shape. -1 makes the id invalid, as on padding.
@@ -104,7 +104,7 @@ class StepId(NamedTuple):
 
 
 def moved(id: StepId, offset: Any) -> StepId:
-    """The ids `offset` steps later in the same env, whether or not those are held."""
+    """The ids `offset` steps later in the same env, whether or not those are stored."""
     step = id.step + jnp.asarray(offset, jnp.int32).astype(jnp.uint32)
     return StepId(jnp.broadcast_to(id.env, step.shape), step)
 

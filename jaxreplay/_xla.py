@@ -1,4 +1,4 @@
-"""Every trick played on the compiler. None changes a value; each says what XLA does without it."""
+"""Workarounds for the compiler. None changes a value; each says what XLA does without it."""
 
 import contextlib
 import functools
@@ -19,6 +19,7 @@ STORE_SCOPE = "jaxreplay_store"
 
 _CACHE_LINE = 64  # bytes
 _BLOCK = 4096  # slots
+_MANY = 1024  # slots
 
 
 def is_key(x: Any) -> bool:
@@ -41,6 +42,19 @@ def threefry(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
     return x, y
 
 
+def any_bit(x: Array) -> Array:
+    """Whether any of the unsigned integers along the last axis is not 0.
+
+    A CPU writes out the operand of a plain reduction first. It fuses one of two operands, such as
+    two halves, which takes a quarter of the time.
+    """
+    half = -(-x.shape[-1] // 2)
+    halves = x[..., :half], x[..., x.shape[-1] - half :]
+    zero = np.zeros((), x.dtype)
+    a, b = lax.reduce(halves, (zero, zero), lambda p, q: (p[0] | q[0], p[1] | q[1]), [x.ndim - 1])
+    return a | b != 0
+
+
 def as_bits(tree: Any) -> Any:
     """Narrow floats as integers. XLA moves them by way of float32, which rewrites their NaNs."""
 
@@ -60,7 +74,7 @@ def from_bits(tree: Any, like: Any) -> Any:
 
 
 def once(x: Array) -> Array:
-    """Returns the integers `x` unchanged, but makes XLA compute them once for all their users.
+    """Retrips the integers `x` unchanged, but makes XLA compute them once for all their users.
 
     XLA repeats a chain of cheap operations, such as a whole cipher, inside every kernel that
     uses its result. It does not repeat a division, and this one, by 1, vanishes once compiled.
@@ -69,14 +83,20 @@ def once(x: Array) -> Array:
     return lax.div(x, (x & 1) | 1)
 
 
+def once_unless_on_gpu(x: Array) -> Array:
+    """`once`, for the steps of a long search. A GPU fuses those into fewer kernels without it."""
+    return lax.platform_dependent(x, cuda=lambda x: x, default=once)
+
+
 def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
-    """Returns `x` unchanged, but makes XLA compute the leaves of `earlier` first.
+    """Retrips `x` unchanged, but makes XLA compute the leaves of `earlier` first.
 
     XLA copies a whole array before writing it, unless every read of the old value feeds the
-    write. This adds a zero that XLA takes for data. If all arrays share some leading `axes`, the
-    zero has those too, which spares a GPU the kernel that a lone scalar gets.
+    write. This adds a zero that XLA cannot fold. If all arrays share some leading `axes`, the
+    zero has those too, which saves a GPU the kernel that a scalar would need.
     """
-    seen = jnp.zeros(x.shape[:axes], jnp.uint32)  # A sum: one constant term would settle an `or`.
+    # Use a sum: XLA folds `x or True` and drops the dependency.
+    seen = jnp.zeros(x.shape[:axes], jnp.uint32)
     for leaf in jax.tree.leaves(earlier):
         if leaf.size:
             leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
@@ -93,12 +113,13 @@ def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
 
 
 class Reads:
-    """The reads of a store that one call makes, so that its results can hang on them all."""
+    """The reads of a store that one call makes, so that its results can depend on them all."""
 
     def __init__(self) -> None:
-        self._trace, self._results = _trace_state(), list[Array]()
+        self._trace = _trace_state()
+        self._results = list[Array]()
 
-    def note(self, result: Array) -> None:
+    def record(self, result: Array) -> None:
         if _trace_state() == self._trace:  # What a view reads inside a loop must stay there.
             self._results.append(result)
 
@@ -112,6 +133,16 @@ class Reads:
 def _trace_state() -> Any:
     core: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
     return core.get_opaque_trace_state()
+
+
+def materialized(tree: T) -> T:
+    """Makes a GPU compute each leaf once. It would repeat a gather inside each of its consumers,
+    and so lose the order that `after` gives."""
+
+    def on_gpu(tree: T) -> T:
+        return jax.tree.map(lambda x: x if is_key(x) else lax.optimization_barrier(x), tree)
+
+    return lax.platform_dependent(tree, cpu=lambda x: x, tpu=lambda x: x, default=on_gpu)
 
 
 def for_each_row(x: Array, rows: Array) -> Array:
@@ -129,7 +160,8 @@ _ORDERING_OPTIONS = (
 @functools.cache
 def ordering_options() -> dict[str, bool]:
     """The options with which XLA orders a read before a write itself, as far as it has them."""
-    nothing, options = jax.jit(lambda: 0).lower(), {}
+    nothing = jax.jit(lambda: 0).lower()
+    options = {}
     for name in _ORDERING_OPTIONS:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             nothing.compile({name: True})
@@ -151,7 +183,7 @@ def prefixes(join: Callable[[T, T], T], terms: T, in_parallel: Callable[[T], T])
 
 
 def as_needed(in_rounds: Callable[[T], T], at_once: Callable[[T], T], start: T) -> T:
-    """Work that is mostly done early: `in_rounds` until it is, or all that it may need `at_once`.
+    """Work that usually finishes early: a CPU does it `in_rounds`, an accelerator `at_once`.
 
     A GPU would wait for the host after each round, and does all of it as fast.
     """
@@ -159,9 +191,15 @@ def as_needed(in_rounds: Callable[[T], T], at_once: Callable[[T], T], start: T) 
 
 
 def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -> T:
-    """`general()`, for which `quick()` can stand where it `applies`.
+    """Retrips `general()`. On a CPU it runs `quick()` instead if the scalar `applies` is true.
 
-    A CPU spares many small kernels so. A GPU would wait for the host to choose.
+    Both must then give the same result. A GPU would wait for the host to choose, so accelerators
+    always run `general`.
+
+    Examples:
+        >>> x = jnp.array([3, 3])
+        >>> int(shortcut((x == x[0]).all(), lambda: x[0], x.max))
+        3
     """
 
     def chosen() -> T:
@@ -171,10 +209,10 @@ def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -
 
 
 def either(which: Array, if_true: Callable[[T], T], if_false: Callable[[T], T], carry: T) -> T:
-    """`lax.cond` as two loops of one turn or none. XLA copies an array that both arms write."""
-    turns = which.astype(jnp.int32)
-    carry = lax.fori_loop(turns, 1, lambda _, carry: if_false(carry), carry)
-    return lax.fori_loop(0, turns, lambda _, carry: if_true(carry), carry)
+    """`lax.cond` as two loops of 0 or 1 iterations. XLA copies an array that both arms write."""
+    trips = which.astype(jnp.int32)
+    carry = lax.fori_loop(trips, 1, lambda _, carry: if_false(carry), carry)
+    return lax.fori_loop(0, trips, lambda _, carry: if_true(carry), carry)
 
 
 def vary_like(tree: T, *others: Any) -> T:
@@ -191,7 +229,7 @@ def vary_like(tree: T, *others: Any) -> T:
         missing = tuple(wanted - axes(x))
         if hasattr(lax, "pcast"):
             return lax.pcast(x, missing, to="varying")
-        return getattr(lax, "pvary")(x, missing)  # noqa: B009 (the name before JAX 0.8)
+        return vars(lax)["pvary"](x, missing)  # Its name before JAX 0.8.
 
     return jax.tree.map(vary, tree) if wanted else tree
 
@@ -223,8 +261,15 @@ def padded_rows(rows: int, dtype: Any) -> int:
 
 def _place(array: Array, slot: Array, pitch: int) -> tuple[Array, Array]:
     """Each slot's row, and its position among the slots of that row."""
-    slot, per_row = slot.astype(jnp.uint32), jnp.uint32(array.shape[1] // pitch)
+    slot = slot.astype(jnp.uint32)
+    per_row = jnp.uint32(array.shape[1] // pitch)
     return lax.div(slot, per_row).astype(jnp.int32), lax.rem(slot, per_row).astype(jnp.int32)
+
+
+def _flat_index(array: Array, slot: Array, pitch: int, start: int) -> Array:
+    """A CPU moves many slots faster with one index each than with a row and a column."""
+    row, position = _place(array, slot, pitch)
+    return row * array.shape[1] + position * pitch + start
 
 
 def _gather(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
@@ -258,7 +303,7 @@ def _gather_rows(array: Array, slot: Array, pitch: int, start: int, stop: int) -
 
 
 def _prefetched(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
-    """Returns `slot`, after touching each cache line that a gather will need.
+    """Retrips `slot`, after touching each cache line that a gather will need.
 
     A CPU copying slot after slot waits for each in turn; a pass that reads one word of each line
     has many misses in flight at once. It halves the time of scattered reads.
@@ -271,17 +316,26 @@ def _prefetched(array: Array, slot: Array, pitch: int, start: int, stop: int) ->
     return after(slot, slot)  # A second user keeps the pass from merging with the gather.
 
 
-Reading = Literal["scattered", "runs", "fused", "bulk"]
-"""How slots are read: one here and one there; in `runs`, whose neighbours the hardware fetches by
-itself; `fused` into one user that every later write follows; or in `bulk`, as many as there are."""
+Reading = Literal["scattered", "runs", "fused", "bulk", "apart"]
+"""The access pattern: random slots; `runs` of neighbours, which the hardware prefetches; `fused`
+into one consumer that every later write depends on; all slots in `bulk`; or each leaf `apart`."""
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
-def gather(array: Array, slot: Array, pitch: int, start: int, stop: int, how: Reading) -> Array:
-    """Elements `start` to `stop` of `[N]` slots. A slot out of range reads some others."""
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6), inline=True)
+def gather(
+    array: Array, slot: Array, pitch: int, start: int, stop: int, how: Reading, fuse: bool = False
+) -> Array:
+    """Elements `start` to `stop` of `[N]` slots. A slot out of range reads some others.
+
+    With `fuse`, the caller has whatever it computes from them `materialized`.
+    """
     window = pitch, start, stop
 
     def on_cpu(array: Array, slot: Array) -> Array:
+        if how == "runs" and len(slot) >= _MANY and array.size < 2**31:
+            index = once(_flat_index(array, slot, pitch, start))[:, None]
+            dimensions = lax.GatherDimensionNumbers((1,), (), (0,))
+            return lax.gather(array.ravel(), index, dimensions, (stop - start,), mode="clip")
         slot = _prefetched(array, slot, *window) if how == "scattered" else slot
         return _gather(array, slot, *window)
 
@@ -295,8 +349,7 @@ def gather(array: Array, slot: Array, pitch: int, start: int, stop: int, how: Re
 
     def on_gpu(array: Array, slot: Array) -> Array:
         found = _gather(array, slot, *window)
-        # It would repeat the gather inside each user, and so lose the order that `after` gives.
-        return found if how in ("fused", "bulk") else lax.optimization_barrier(found)
+        return found if fuse or how in ("fused", "bulk") else lax.optimization_barrier(found)
 
     return lax.platform_dependent(array, slot, cpu=on_cpu, tpu=on_tpu, default=on_gpu)
 
@@ -310,7 +363,8 @@ def _scatter_rows(combine: Callable[..., Array], array: Array, row: Array, value
 
     @jax.custom_batching.custom_vmap
     def write(array: Array, row: Array, values: Array) -> Array:
-        axis, piece = row.ndim - 1, max(1023 // math.prod(row.shape[:-1]), 1)
+        axis = row.ndim - 1
+        piece = max(1023 // math.prod(row.shape[:-1]), 1)
         each = functools.reduce(lambda fn, _: jax.vmap(fn), range(axis), one)
         if axis == 0 or row.shape[-1] <= piece:
             return each(array, row, values)
@@ -330,7 +384,7 @@ def _scatter_rows(combine: Callable[..., Array], array: Array, row: Array, value
 
 
 Repeats = Literal["none", "agree", "largest"]
-"""Of writes to one slot: there are `none`, they all `agree`, or the `largest` wins."""
+"""Repeated writes to one slot: there are `none`, they all `agree`, or the `largest` wins."""
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 5), inline=True)
@@ -354,24 +408,31 @@ def scatter(
         array = _scatter_rows(lax.scatter_min, array, row, ~in_row(~jnp.zeros_like(values)))
         return _scatter_rows(lax.scatter_max, array, row, in_row(values))
 
-    def elsewhere(array: Array, slot: Array, values: Array) -> Array:
-        row, position = _place(array, jnp.maximum(slot, 0), pitch)
-        row = jnp.where(slot >= 0, row, ~lax.iota(jnp.int32, len(slot)))  # Dropped, yet unique.
-        index = jnp.stack([row, position * pitch + start], axis=1)
-        dimensions = lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
+    def elsewhere(array: Array, slot: Array, values: Array, flat: bool = False) -> Array:
+        skipped = ~lax.iota(jnp.int32, len(slot))  # Dropped, yet unique.
+        if flat:
+            target = array.ravel()
+            index = jnp.where(slot >= 0, _flat_index(array, slot, pitch, start), skipped)[:, None]
+            dimensions = lax.ScatterDimensionNumbers((1,), (), (0,))
+        else:
+            target = array
+            row, position = _place(array, jnp.maximum(slot, 0), pitch)
+            index = jnp.stack([jnp.where(slot >= 0, row, skipped), position * pitch + start], 1)
+            dimensions = lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
         how: Any = {"mode": "drop", "unique_indices": repeats == "none"}
-        if repeats != "largest":
-            return lax.scatter(array, index, values, dimensions, **how)
-        array = lax.scatter(array, index, jnp.zeros_like(values), dimensions, **how)
-        return lax.scatter_max(array, index, values, dimensions, **how)
+        if repeats == "largest":
+            target = lax.scatter(target, index, jnp.zeros_like(values), dimensions, **how)
+        combine = lax.scatter_max if repeats == "largest" else lax.scatter
+        return combine(target, index, values, dimensions, **how).reshape(array.shape)
 
     if not len(slot):
         return array
-    return lax.platform_dependent(array, slot, values, tpu=on_tpu, default=elsewhere)
+    on_cpu = functools.partial(elsewhere, flat=len(slot) >= _MANY and array.size < 2**31)
+    return lax.platform_dependent(array, slot, values, cpu=on_cpu, tpu=on_tpu, default=elsewhere)
 
 
 def written_once_more(array: Array, slot: Array, values: Array) -> Array:
-    """Does the first of the single elements that a `scatter` is about to write.
+    """Writes the first element of an upcoming `scatter` in advance.
 
     Inside a `cond`, a CPU copies the levels of a sum tree that are written only once.
     """

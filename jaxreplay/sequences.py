@@ -1,4 +1,4 @@
-"""What learners do next with a tape or a window: returns, advantages and recurrences.
+"""Returns, advantages and recurrences over the rows of a tape or a window.
 
 All but `segments` take one sequence, with time on axis 0; use `jax.vmap` for a batch. They are
 parallel scans of depth `log L`, and differentiable. Nothing passes from one episode to another or
@@ -60,7 +60,7 @@ def associative_scan(
                 f"elements{jax.tree_util.keystr(path)} has shape {leaf.shape}, but first has "
                 f"{len(first)} steps. Put time on axis 0 of every leaf."
             )
-    _check_closed(combine, elements)
+    _check_output_type(combine, elements)
 
     def join(earlier: tuple[Array, PyTree], later: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         restarts = later[0]
@@ -75,7 +75,7 @@ def associative_scan(
 def discounted_returns(
     steps: Step, next_value: Any = None, mask: Any = None, *, gamma: Any
 ) -> Array:
-    """The discounted reward from each step on, bootstrapped where the sequence stops short.
+    """Computes each step's discounted return, bootstrapping where the sequence ends early.
 
     ```
     c[t] = gamma * continuation[t] * (1 - terminated[t])
@@ -102,17 +102,17 @@ def discounted_returns(
         >>> discounted_returns(steps, next_value=[10.0, 10.0, 10.0], gamma=0.5).tolist()
         [2.0, 2.0, 9.0]
     """
-    run = _Run.of(steps, mask, gamma, next_value)
-    total = run.reward
+    sequence = _Sequence.of(steps, mask, gamma, next_value)
+    total = sequence.reward
     if next_value is not None:
-        total += run.bootstrap(next_value, run.last)
-    return _sum_backwards(total, run.decay, run.last)
+        total += sequence.bootstrap(next_value, sequence.last)
+    return _sum_backwards(total, sequence.decay, sequence.last)
 
 
 def advantages(
     steps: Step, value: Any, next_value: Any, mask: Any = None, *, gamma: Any, lambda_: Any
 ) -> Array:
-    """Generalised advantage estimates. Adding `value` to them gives the lambda-returns.
+    """Computes generalized advantage estimates. Adding `value` gives the lambda-returns.
 
     ```
     d[t] = reward[t] + c[t] * next_value[t] - value[t]
@@ -140,10 +140,14 @@ def advantages(
         >>> advantages(steps, [1.0, 2.0], [2.0, 8.0], gamma=0.5, lambda_=0.5).tolist()
         [2.0, 4.0]
     """
-    run = _Run.of(steps, mask, gamma, value, next_value)
-    error = run.reward + run.bootstrap(next_value, run.mask) - run.read("value", value, run.mask)
-    fade = _decay("lambda_", lambda_, error.dtype)
-    return _sum_backwards(error, fade + (1 - fade) * run.decay, run.last)
+    sequence = _Sequence.of(steps, mask, gamma, value, next_value)
+    error = (
+        sequence.reward
+        + sequence.bootstrap(next_value, sequence.mask)
+        - sequence.read("value", value, sequence.mask)
+    )
+    lambda_decay = _decay("lambda_", lambda_, error.dtype)
+    return _sum_backwards(error, lambda_decay + (1 - lambda_decay) * sequence.decay, sequence.last)
 
 
 def segments(sample: Sample, length: int, count: int | None = None) -> tuple[Sample, Array]:
@@ -194,22 +198,24 @@ def _segments(sample: Sample, length: int, count: int) -> tuple[Sample, Array]:
     source = source.at[segment, position.ravel()].set(
         jnp.arange(sample.mask.size, dtype=jnp.int32), mode="drop"
     )
-    mask, (row, column) = source >= 0, jnp.divmod(jnp.maximum(source, 0), sample.mask.shape[1])
+    mask = source >= 0
+    row, column = jnp.divmod(jnp.maximum(source, 0), sample.mask.shape[1])
 
     id, *timed = jax.tree.map(
         lambda x: x[row, column], (sample.id, sample.data, sample.timestep, sample.return_to_go)
     )
-    anchor, *chances = jax.tree.map(
+    anchor, *sampling = jax.tree.map(
         lambda x: x[row[:, 0]], (sample.anchor, sample.probability, sample.weight)
     )
     data, timestep, return_to_go = zero_unless(mask, timed)
-    probability, weight = zero_unless(mask[:, 0], chances)
-    id, anchor = valid_where(mask, id), valid_where(mask[:, 0], anchor)
+    probability, weight = zero_unless(mask[:, 0], sampling)
+    id = valid_where(mask, id)
+    anchor = valid_where(mask[:, 0], anchor)
     return Sample(data, mask, id, timestep, anchor, probability, weight, return_to_go), opened[-1]
 
 
-class _Run(NamedTuple):
-    """Checked steps: `[L]` flags, and floats like the reward that are harmless on padding."""
+class _Sequence(NamedTuple):
+    """A validated sequence: `[L]` flags, and reward-shaped floats that are finite on padding."""
 
     mask: Array
     terminated: Array
@@ -218,7 +224,7 @@ class _Run(NamedTuple):
     decay: Array  # 1 - gamma * continuation
 
     @classmethod
-    def of(cls, steps: Step, mask: Any, gamma: Any, *values: Any) -> "_Run":
+    def of(cls, steps: Step, mask: Any, gamma: Any, *values: Any) -> "_Sequence":
         if not isinstance(steps, Step):
             raise TypeError(
                 f"steps must be a Step, such as a row of Sample.data; got a {type(steps).__name__}."
@@ -237,8 +243,8 @@ class _Run(NamedTuple):
         terminated = flags("steps.terminated", steps.terminated)
         ends = terminated | flags("steps.truncated", steps.truncated)
         mask = flags("mask", mask, True)
-        goes_on = mask & ~flags("steps.first", steps.first)
-        last = ends | ~mask | ~jnp.append(goes_on[1:], False)
+        continues = mask & ~flags("steps.first", steps.first)
+        last = ends | ~mask | ~jnp.append(continues[1:], False)
 
         decay = _decay("gamma", gamma, dtype)
         if steps.continuation is not None:
@@ -249,7 +255,7 @@ class _Run(NamedTuple):
         return cls(mask, terminated, last, reward, jnp.broadcast_to(decay, reward.shape))
 
     def read(self, name: str, value: Any, where: Array) -> Array:
-        """`value` at the real steps among `where`, and 0 elsewhere."""
+        """Returns `value` where both `where` and the mask are true, and 0 elsewhere."""
         if (value := jnp.asarray(value)).shape != self.reward.shape:
             raise ValueError(
                 f"{name} must have the reward's shape {self.reward.shape}, got {value.shape}."
@@ -264,13 +270,15 @@ class _Run(NamedTuple):
 def _sum_backwards(total: Array, decay: Array, last: Array) -> Array:
     """`G[t] = total[t] + (1 - decay[t]) * G[t + 1]`, or only `total[t]` at a last step.
 
-    Like `return_to_go`, it carries `1 - discount`, which float32 holds far better near 1. It
-    cannot share that sum, which takes a discount of 0 for an episode's end and so has no gradient
-    there.
+    Like `return_to_go`, this scan carries `1 - discount`, which is more precise in float32 for a
+    discount near 1. It cannot reuse that option's scan, which treats a discount of 0 as an
+    episode's end and so has no gradient there.
     """
 
     def chain(after: list[Array], before: list[Array]) -> list[Array]:
-        return [own + (1 - before[1]) * later for own, later in zip(before, after, strict=True)]
+        return [
+            current + (1 - before[1]) * later for current, later in zip(before, after, strict=True)
+        ]
 
     return associative_scan(chain, [total[::-1], decay[::-1]], last[::-1])[0][::-1]
 
@@ -305,7 +313,7 @@ def _select(which: Array, one: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: jnp.where(which, x, y), one, other)
 
 
-def _check_closed(combine: Callable[[PyTree, PyTree], PyTree], elements: PyTree) -> None:
+def _check_output_type(combine: Callable[[PyTree, PyTree], PyTree], elements: PyTree) -> None:
     def describe(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
 

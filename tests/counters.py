@@ -10,7 +10,7 @@ def with_fields(state, value, *endings):
     def aged(path, x):
         return jnp.full_like(x, value) if jax.tree_util.keystr(path).endswith(endings) else x
 
-    tree = {"store": state.store, "Normalize": state.entries.get("Normalize")}
+    tree = {"store": state.store, "normalize": state.entries.get("normalize")}
     return state.replace(**{k: v for k, v in jax.tree.map_with_path(aged, tree).items() if v})
 
 

@@ -18,6 +18,8 @@ from jaxreplay import (
     Steps,
     Tape,
     Transitions,
+    Uniform,
+    Weighted,
     Windows,
     after,
 )
@@ -53,9 +55,16 @@ SETTINGS = {
         {"view": Windows(3, episodes="pad"), "return_to_go": 0.9, "priority": Priority()},
         True,
     ),
+    "chosen": (
+        {"view": Windows(2), "sampler": Uniform(replace=False), "frames": Frames(2, only="image")},
+        True,
+    ),
+    "long windows": ({"view": Windows(256, episodes="pad")}, True),
     "episodes": ({"view": Episodes(3, start="balanced"), "priority": Priority()}, True),
     "tape": ({"view": Tape(70), "frames": Frames(), "on_episode_end": _HOOKS}, True),
     "rainbow": ({"view": Transitions(3), "frames": Frames(3), "priority": Priority()}, True),
+    "weighted": ({"view": Transitions(2), "sampler": Weighted(lambda row: row.data.reward)}, False),
+    "stacked input": ({"view": Transitions(), "frames": Frames(2, stacked_input=True)}, True),
     "hindsight": ({"view": _HINDSIGHT, "priority": Priority(), "frames": Frames()}, True),
 }
 
@@ -69,7 +78,8 @@ def settings(*usual, core=()):
 class Loop:
     def __init__(self, name, capacity=32, wrap=lambda buffer: buffer):
         options, self.recorded = SETTINGS[name]
-        self.prioritized, self.name = "priority" in options or name == "queue", name
+        self.prioritized, self.name = "priority" in options or name in ("queue", "weighted"), name
+        self.fields = ("obs", "action", "reward") if name == "chosen" else None
         self.buffer = wrap(Buffer(capacity, NUM_ENVS, **options))
         self.example = jax.eval_shape(
             lambda: jax.tree.map(lambda x: x[0], self.step(jnp.zeros(NUM_ENVS)))
@@ -83,6 +93,10 @@ class Loop:
         goal = jnp.stack([x, -x], axis=1)
         image = jnp.broadcast_to(x[:, None], (NUM_ENVS, 600)).astype(jnp.uint8)
         obs = {"achieved_goal": goal, "desired_goal": goal + 1, "image": image}
+        if self.name == "long windows":
+            obs |= {"vector": image[:, :17].astype(jnp.float32), "planes": image[:, :50] > 0}
+        if self.name == "stacked input":
+            obs = jax.tree.map(lambda x: jnp.stack([x, x + 1], 1), obs)
         return Step(
             obs=obs,
             action=x.astype(jnp.int32),
@@ -95,7 +109,7 @@ class Loop:
 
     def learn(self, state, key):
         """Samples, updates priorities, and returns a number that depends on the whole batch."""
-        state, batch = self.buffer.take(state, key, BATCH_SIZE)
+        state, batch = self.buffer.take(state, key, BATCH_SIZE, fields=self.fields)
         leaves = jax.tree.leaves((batch.data, batch.weight, batch.return_to_go))
         if self.name == "windows":
             goal = self.buffer.future(state, key, batch.anchor, gamma=0.9)
@@ -108,14 +122,17 @@ class Loop:
         return state, loss.mean()
 
     def act(self, state, key):
-        return self.buffer.add(state, self.step(jax.random.uniform(key, (NUM_ENVS,))))
+        state = self.buffer.add(state, self.step(jax.random.uniform(key, (NUM_ENVS,))))
+        if self.name == "weighted":
+            state = self.buffer.trim(self.buffer.trim(state, last=6), by="action", at_least=0)
+        return state
 
     def add_then_sample(self, state, key):
         return self.learn(self.act(state, key), jax.random.fold_in(key, 1))
 
     def sample_then_add(self, state, key):
         """The step does not depend on the sample."""
-        batch = self.buffer.sample(state, key, BATCH_SIZE)
+        batch = self.buffer.sample(state, key, BATCH_SIZE, fields=self.fields)
         return self.act(after(state, batch), key), batch
 
     def warm_up(self, state, key):

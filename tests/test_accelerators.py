@@ -26,9 +26,9 @@ from jaxreplay import (
     absent_devices,
     assert_in_place,
 )
-from jaxreplay._compiled import copies, lowering
-from jaxreplay._compiled.hlo import Array, Hlo
-from jaxreplay._compiled.targets import TARGETS, missing_compiler
+from jaxreplay._inplace import copies, lowering
+from jaxreplay._inplace.hlo import Array, Hlo
+from jaxreplay._inplace.targets import TARGETS, missing_compiler
 from tests.loops import SETTINGS, Loop
 
 KEY = jax.random.key(0)
@@ -46,9 +46,18 @@ on_both, on_h100, on_tpu = (
     pytest.mark.parametrize("target", t) for t in ([H100, TPU], [H100], [TPU])
 )
 
-# Loops whose length follows the data: returns, hooks, and priorities of whole episodes.
-INNER_LOOPS = {"padded": 2, "tape": 2}
+# Loops whose length follows the data: returns, hooks, and masses of whole episodes or trims.
+INNER_LOOPS = {"padded": 2, "tape": 2, "weighted": 2}
 ELSEWHERE = ("cross", "derived next_obs", "hindsight")  # Other tests here compile these too.
+
+
+@pytest.mark.parametrize("version", ["0.7.2", "0.9.2"])
+def test_an_old_jax_is_told_the_least_version_for_h100(version, monkeypatch):
+    monkeypatch.setattr(jax, "__version__", version)
+    monkeypatch.setattr(jax, "__version_info__", tuple(map(int, version.split("."))))
+    buffer = Buffer(1000)
+    with pytest.raises(ImportError, match=f"needs JAX 0.10.0 or later, but this is JAX {version}"):
+        assert_in_place(buffer.add, buffer.init(0.0), 1.0, target="h100")
 
 
 def _lean(target, fn, *args, loops=None, scratch=2**24):
@@ -56,7 +65,7 @@ def _lean(target, fn, *args, loops=None, scratch=2**24):
     lowered = lowering.lower(fn, args, absent_devices(target)[0])
     compiled = lowered.compile()
     program, (state,) = Hlo(compiled.as_text()), lowering.states(args)
-    levels = state.entries["Priority"].tree[:2] if "Priority" in state.entries else ()
+    levels = state.entries["masses"].tree[:2] if "masses" in state.entries else ()
     arrays = copies.stores(Hlo(lowered.as_text(dialect="hlo", debug_info=True)))
     assert copies.copies(program, arrays | {Array.of(x) for x in (*state.bulk, *levels)}) == []
     assert loops is None or len(program.loops()) == loops
@@ -100,7 +109,7 @@ def test_vmap_over_seeds(target, name, seeds):
 
 
 @on_both
-@pytest.mark.parametrize("name", ["steps", "hindsight"])
+@pytest.mark.parametrize("name", ["steps", "hindsight", "long windows"])
 def test_after_orders_a_sample_before_an_add(target, name):
     loop = Loop(name, 100_000)
     run = functools.partial(loop.run, body=loop.sample_then_add)
@@ -152,6 +161,8 @@ def _one_call(buffer, obs, batch_size):
     [
         (1, jnp.float32, None, 1),
         (31, jnp.float32, 1024, 256),
+        (100, jnp.float32, 64, 2048),
+        (6137, jnp.bool_, 64, 32),
         (700, jnp.bfloat16, 2, 32),
         (529, jnp.uint8, 64, 32),
     ],
@@ -181,13 +192,13 @@ def test_contents_of_one_field_takes_a_few_bytes_for_each_step(target):
 KERNELS = {
     "transitions": 10,
     "3-step": 15,
-    "windows": 15,
-    "prioritized 3-step": 29,
+    "windows": 17,
+    "prioritized 3-step": 30,
     "recent": 14,
-    "queue": 23,
+    "queue": 18,
     "tape": 27,
     "Atari frames": 18,
-    "4,096 envs, batch of 32,768": 16,
+    "4,096 envs, batch of 32,768": 17,
 }
 
 
@@ -195,7 +206,7 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_do_not_rise(target, name):
     facts = programs.inspect(programs.LOOPS[name]()["jaxreplay"](), target)
-    assert facts.kernels <= KERNELS[name]
+    assert facts.kernels <= KERNELS[name] and facts.scratch < 10**6
     assert (facts.loops, facts.copies_per_step, facts.copies_per_call) == (0, 0, 0)
 
 

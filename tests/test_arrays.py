@@ -45,7 +45,7 @@ def test_draws_are_uniform_and_independent_between_calls_and_keys(impl):
     @jax.jit
     def pair(key):
         key = random.as_key(random.key_words(key))
-        return random.below(key, jnp.int32(5), (4000,)) * 3 + random.below(
+        return random.uniform_integers(key, jnp.int32(5), (4000,)) * 3 + random.uniform_integers(
             key, jnp.int32(3), (4000,), 1
         )
 
@@ -57,7 +57,9 @@ def test_draws_are_uniform_and_independent_between_calls_and_keys(impl):
 def test_geometric_draws_are_right_in_their_high_and_their_low_digits(half_life):
     bound, rate = 2**27 + 5, np.float32(-np.log(2) / half_life)
     drawn = np.asarray(
-        jax.jit(random.geometric)(jax.random.key(0), rate, np.full(20_000, bound, np.int32))
+        jax.jit(random.geometric_integers)(
+            jax.random.key(0), rate, np.full(20_000, bound, np.int32)
+        )
     )
     assert drawn.min() >= 0 and drawn.max() < bound
     for digits, unit in ((np.minimum(drawn >> 24, 7), 2**24), (drawn % 8, 1)):

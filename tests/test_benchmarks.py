@@ -53,6 +53,7 @@ def test_the_device_check_names_rows_that_exist():
     assert names and names <= rows.ROWS.keys()
 
 
+@pytest.mark.slow
 def test_the_device_check_selects_every_test_that_it_names():
     items = [item for item in device.ITEMS.values() if item[0] == "pytest"]
     command = [*items[0], *(item[-1] for item in items[1:]), "--collect-only"]
@@ -60,9 +61,21 @@ def test_the_device_check_selects_every_test_that_it_names():
     assert outcome == "ok" and "tests collected" in last_line and "deselected" not in last_line
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It needs a machine with only a CPU.")
+@pytest.mark.slow
+def test_the_device_check_refuses_a_cpu_and_starts_nothing_past_its_deadline(tmp_path, capsys):
+    out = tmp_path / "device.md"
+    with pytest.raises(SystemExit):
+        device.main(["--out", str(out)])
+    assert "only a CPU" in capsys.readouterr().err and not out.exists()
+    with pytest.raises(SystemExit):
+        device.main(["--cpu", "--minutes", "0", "--out", str(out)])
+    assert out.read_text().startswith("# Backend cpu, device cpu")
+    assert out.read_text().count("NOT RUN") == len(device.ITEMS)
+
+
 def test_choosing_rows(tmp_path, capsys):
     assert rows.chosen(rows.ROWS, ["prioritized"]) == ["prioritized"]
-    assert rows.chosen(rows.ROWS, ["prioritised"]) == ["prioritized"]
     assert len(rows.chosen(rows.ROWS, ["windows"])) == 2
     with pytest.raises(SystemExit):
         _main(tmp_path, "tape", "no such row")

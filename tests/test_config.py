@@ -20,6 +20,7 @@ from jaxreplay import (
     Hindsight,
     Normalize,
     Priority,
+    Queue,
     Step,
     StepId,
     Steps,
@@ -27,6 +28,7 @@ from jaxreplay import (
     Transitions,
     Windows,
 )
+from jaxreplay._config import name_in_saves
 from jaxreplay.custom import Rule, Sampler
 from tests.model import CONFIGS, configs
 from tests.pages import ROOT
@@ -72,6 +74,23 @@ def test_a_new_process_opens_the_buffers_that_release_0_1_pickled():
     subprocess.run(
         [sys.executable, "-c", code, ROOT / "tests/fixtures/buffers_0.1.pickle"], check=True
     )
+
+
+def test_the_names_in_saves_are_pinned():
+    parts = Steps(), Transitions(3), Windows(2, stride=2), Episodes(2), Tape(2), Queue(stride=4)
+    assert list(map(name_in_saves, parts)) == [
+        "Steps()",
+        "Transitions(n_step=3)",
+        "Windows(length=2, stride=2)",
+        "Episodes(length=2)",
+        "Tape(length=2)",
+        "Queue(stride=4)",
+    ]
+    renamed = type("Renamed", (Sampler,), {"saved_name": "Earlier"})
+    assert [name_in_saves(x()) for x in (renamed, type("Sub", (Queue,), {}))] == [
+        "Earlier()",
+        "Sub()",
+    ]
 
 
 def test_repr_leaves_out_defaults():
@@ -144,6 +163,17 @@ def test_gamma_and_beta_may_be_traced(prioritised):
     assert_allclose(batch.data.discount, np.where(is_newest, gamma, gamma**2))
     assert_allclose(batch.probability, reward / 7, rtol=1e-6)
     assert_allclose(batch.weight, reward**-beta, rtol=1e-6)
+
+
+def test_the_gamma_of_return_to_go_may_be_traced():
+    def first_return(gamma):
+        buffer = Buffer(2, return_to_go=gamma)
+        steps = Step([0, 1], reward=[1.0, 4.0], terminated=[False, True])
+        return buffer.contents(buffer.extend(buffer.init(Step(0, reward=0.0)), steps)).return_to_go[
+            0
+        ]
+
+    assert jax.jit(jax.vmap(first_return))(np.float32([0.25, 0.5])).tolist() == [2, 3]
 
 
 @pytest.mark.core

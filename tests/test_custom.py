@@ -27,6 +27,8 @@ from jaxreplay import (
     Steps,
     Tape,
     Transitions,
+    Uniform,
+    Weighted,
     Windows,
     custom,
 )
@@ -51,6 +53,7 @@ def manual():
 def test_the_manuals_parts_pass_its_checks(manual):
     manual.test_goals()
     manual.test_even_envs()
+    manual.test_loss_adjusted()
 
 
 @pytest.mark.slow
@@ -75,33 +78,80 @@ def test_they_work_with_every_option_sharded_and_saved(manual, tmp_path):
     assert (goal[:, 0] == goal[:, 1] - 1).all() and (goal > now[future.mask]).all()
 
 
-@pytest.mark.parametrize(
-    ("part", "options"),
-    [
-        (Windows(3, episodes="pad", before=2, fill="edge"), {"frames": Frames(2)}),
-        (Queue(Recent(4), stride=2), {"view": Transitions(2)}),
-        *(
-            pytest.param(*case, marks=pytest.mark.thorough)
-            for case in (
-                (Steps(), {"example": 0}),
-                (Transitions(3), {"example": Step(0.0, reward=0.0)}),
-                (
-                    Transitions(2, hindsight=Hindsight(jnp.equal)),
-                    {"example": Step(GOALS, 0, 0.0, next_obs=GOALS)},
-                ),
-                (Windows(3, episodes="cross", before=1), {"return_to_go": 0.9}),
-                (Episodes(4, start="balanced"), {}),
-                (Tape(9), {}),
-                (Priority(), {}),
-                (Recent(last=3), {}),
-            )
-        ),
-    ],
-    ids=repr,
-)
+BUILT_IN = [
+    (Steps(), {"example": 0}),
+    (Transitions(3), {"example": Step(0.0, reward=0.0)}),
+    (
+        Transitions(2, hindsight=Hindsight(jnp.equal)),
+        {"example": Step(GOALS, 0, 0.0, next_obs=GOALS)},
+    ),
+    (Windows(3, episodes="pad", before=2, fill="edge"), {"frames": Frames(2)}),
+    (Windows(3, episodes="cross", before=1), {"return_to_go": 0.9}),
+    (Episodes(4, start="balanced"), {"example": Step(0)}),
+    (Tape(9), {"example": Step(0)}),
+    (Uniform(), {"example": 0}),
+    (Uniform(replace=False), {"example": 0}),
+    (Priority(), {"example": 0}),
+    (Weighted(lambda row: row.data % 3), {"example": 0}),
+    (Recent(last=3), {"example": 0}),
+    (Queue(Recent(4), stride=2), {"view": Transitions(2)}),
+]
+
+
+@pytest.mark.parametrize(("part", "options"), BUILT_IN, ids=[repr(part) for part, _ in BUILT_IN])
 @pytest.mark.slow
 def test_the_built_in_parts_conform(part, options):
     custom.check(part, **options)
+
+
+def test_every_built_in_part_is_checked():
+    classes = [x for x in vars(jaxreplay).values() if isinstance(x, type)]
+    parts = {x for x in classes if issubclass(x, View | Sampler)}
+    assert parts == {type(part) for part, _ in BUILT_IN}
+
+
+class EvenAges(Sampler):
+    """It draws any anchor, and leaves those of odd age to be masked."""
+
+    scale: float = 1.0
+
+    def mass(self, state, anchors, env, age):
+        return self.scale * (age % 2 == 0)
+
+    def total(self, state, anchors):
+        return self.scale * ((anchors.count + 1) // 2).sum()
+
+    def draw(self, state, anchors, key, size):
+        return anchors.draw(key, (size,))
+
+
+@pytest.mark.slow
+def test_a_sampler_may_mask_some_of_its_draws():
+    custom.check(EvenAges(), example=0)
+
+
+def test_a_sampler_with_no_mass_cannot_sample():
+    buffer = Buffer(2, sampler=EvenAges(0.0))
+    state = buffer.add(buffer.init(0), 7)
+    assert not buffer.can_sample(state) and buffer.can_sample(state, sampler=Uniform())
+    replay = StatefulBuffer(buffer, state)
+    assert not replay.can_sample() and replay.can_sample(sampler=Uniform())
+    with pytest.raises(ValueError, match=r"EvenAges\(scale=0.0\) gives a mass of 0 to all 1"):
+        replay.sample(4)
+    assert replay.sample(0, sampler=Uniform()).data.shape == (0,)
+
+
+def test_time_major_swaps_the_nested_rows_that_have_a_time_axis():
+    def rows(reader, anchor):
+        now = reader.at(anchor)
+        return now.replace(data={"now": now, "history": reader.run(anchor, -1, 3)})
+
+    buffer = Buffer(2, view=_view(rows))
+    batch = buffer.read(buffer.extend(buffer.init(0), [10, 11]), StepId([0, 0], [0, 1]))
+    data = batch.time_major().data
+    assert data["now"].data.tolist() == [10, 11]
+    assert data["history"].data.tolist() == [[0, 10], [10, 11], [11, 0]]
+    assert data["history"].id.env.tolist() == [[-1, 0], [0, 0], [0, -1]]
 
 
 class Next(View):

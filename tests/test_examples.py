@@ -18,7 +18,7 @@ for package in ("flax", "optax", "gymnax", "gymnasium", "safetensors", "tqdm"):
 plt = pytest.importorskip("matplotlib.pyplot")
 
 EXAMPLES = Path(jaxreplay.__file__).parent / "examples"
-NAMES = ["dqn", "rainbow", "hindsight", "contrastive", "gymnasium_dqn", "sac"]
+NAMES = ["dqn", "rainbow", "hindsight", "contrastive", "gymnasium_dqn", "sac", "apex"]
 
 
 @pytest.fixture
@@ -134,10 +134,19 @@ def test_gymnasium_dqn_resumes(stop, run, tmp_path, monkeypatch):
             process.kill()
 
     output = run("gymnasium_dqn", *args)
-    step, held = map(int, re.search(r"at step (\d+): (\d+) steps held", output).groups())
+    step, held = map(int, re.search(r"at step (\d+): (\d+) steps stored", output).groups())
     assert 0 < step < 9600 and held > 0.8 * step  # The calls that reset an env store nothing.
     assert said == ([str(step)] if stop == signal.SIGINT else [])
     assert final_return(output) > 50  # Random play scores about 22.
+
+
+@pytest.mark.slow
+def test_apex_goes_on_learning_after_an_actor_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent.parent))
+    command = [sys.executable, "-m", "jaxreplay.examples.apex", "--steps", "48000", "--kill"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300)
+    assert "actor 0 died" in output
+    assert final_return(output) > 100  # Random play scores about 22.
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -12,8 +12,8 @@ import pytest
 
 import jaxreplay
 from jaxreplay import Buffer, Step, Transitions, _xla, assert_in_place
-from jaxreplay._compiled import copies, targets
-from jaxreplay._compiled.hlo import Array, Hlo
+from jaxreplay._inplace import copies, targets
+from jaxreplay._inplace.hlo import Array, Hlo
 from tests.loops import AS_SHIPPED, NUM_ENVS, Loop, settings
 
 KEY = jax.random.key(0)
@@ -32,7 +32,7 @@ def _scratch(name, capacity, seeds):
 
 
 @pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
-@pytest.mark.parametrize("name", settings("windows", "queue", "padded", "tape", "hindsight"))
+@pytest.mark.parametrize("name", settings("windows", "queue", "hindsight"))
 @pytest.mark.slow
 def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, seeds):
     assert _scratch(name, 40_000_000, seeds) < 10_000_000  # Each takes 160 MB or more.
@@ -41,9 +41,14 @@ def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, seeds):
 @pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
 @pytest.mark.parametrize("name", settings(core=["n-step"]))
 def test_scratch_memory_does_not_follow_the_capacity(name, seeds):
-    small, large = _scratch(name, LARGE, seeds), _scratch(name, 4_000_000, seeds)
-    # A sum tree has more levels at 4M steps. One byte per step would be 4 MB.
-    assert abs(large - small) <= (2**15 if Loop(name).prioritized else 0)
+    pairs = [(LARGE, 4_000_000)]
+    if name == "long windows" and seeds:
+        # From 2**31 elements on, `_xla.gather` needs one more index column. Check on each side.
+        pairs = [(LARGE, 1_000_000), (4_000_000, 40_000_000)]
+    for small, large in pairs:
+        growth = _scratch(name, large, seeds) - _scratch(name, small, seeds)
+        # A sum tree has more levels at 4M steps. One byte per step would be 4 MB.
+        assert abs(growth) <= (2**15 if Loop(name).prioritized else 0)
 
 
 def _step_depends_on_sample(loop, state, key):

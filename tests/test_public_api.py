@@ -37,7 +37,7 @@ def public_api():
             if value is State:
                 yield from (path, f"{path}.example", f"{path}.nbytes")
                 continue
-            made_for_you = name in ("Anchors", "Change", "Reader")
+            made_for_you = name in ("Anchors", "Change", "Closed", "Reader")
             yield path if made_for_you else f"{path}{_signature(value)}"
             for member, method in _members(value).items() if inspect.isclass(value) else ():
                 yield f"{path}.{member}{_signature(method) if callable(method) else ''}"

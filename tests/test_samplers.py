@@ -10,16 +10,19 @@ import pytest
 import jaxreplay
 from jaxreplay import (
     Buffer,
+    Frames,
     Hindsight,
     Priority,
     Queue,
     Recent,
     Step,
     StepId,
+    Steps,
     Transitions,
     Uniform,
     Windows,
 )
+from tests.model.comparing import assert_frequencies
 
 KEY = jax.random.key(0)
 
@@ -112,3 +115,81 @@ def test_priority_is_a_sampler_and_each_attribute_keeps_what_it_was_given():
     assert set(one.sample(state, KEY, 32, sampler=Uniform()).data.tolist()) == {10, 11}
     mixed, _ = jaxreplay.mix(batch, batch, keep_ids="all")
     assert mixed.anchor.env.tolist() == [0] * 64
+
+
+def test_recent_draws_the_env_and_the_age_independently():
+    """The age is drawn in blocks of 4,096, and the choice of the block must not follow the env."""
+    buffer = Buffer(2 * 8192, 2, sampler=Recent(half_life=4096))
+    state = buffer.extend(buffer.init(0), np.zeros((8192, 2), int))
+    anchor = jax.device_get(buffer.sample(state, KEY, 4096).anchor)
+    cells = 2 * anchor.env + (anchor.step >= 4096)
+    assert_frequencies(cells, np.array([1, 2, 1, 2]) / 6, "env and half of the ring")
+
+
+@pytest.mark.parametrize("size", [5, 6, 7])
+def test_the_turn_passes_to_the_env_after_the_last_one_served(size):
+    """Also where the rows end exactly with a round, or with all that waits."""
+    buffer, counts = Buffer(12, 3, sampler=Queue()), np.array([4, 1, 2])
+    mask = np.arange(4)[:, None] < counts
+    state, first = buffer.take(
+        buffer.extend(buffer.init(0), np.zeros((4, 3), int), mask), KEY, size
+    )
+    assert first.anchor.env.tolist() == [0, 1, 2, 0, 2, 0, 0][:size]
+    second = buffer.take(buffer.add(state, [0, 0, 0]), KEY, size)[1]
+    assert second.anchor.env[0] == {5: 0, 6: 1, 7: 1}[size]
+
+
+class Aged(Steps):
+    scale: float = 1.0
+
+    traced = ("scale",)
+
+
+class TestTheViewOfOneCall:
+    def chances(self, declared, view, **options):
+        """Those of steps 0 and 1, of which the second has three times the priority."""
+        buffer = Buffer(2, view=declared, priority=Priority(1.0, eps=0.0))
+        ids = StepId([0, 0], [0, 1])
+
+        @jax.jit
+        def draw():
+            state = buffer.update_priorities(buffer.extend(buffer.init(0), [0, 1]), ids, [1, 3])
+            return buffer.sample(state, KEY, 64, view=view, **options)
+
+        batch = jax.device_get(draw())
+        return [batch.probability[batch.anchor.step == step][0] for step in (0, 1)]
+
+    @pytest.mark.parametrize(
+        ("declared", "view", "chances"),
+        [
+            (Aged(1.0), Aged(2.0), [0.25, 0.75]),
+            (Windows(1), Windows(1, before=2), [0.25, 0.75]),
+            (Windows(2, episodes="pad"), Windows(3, episodes="pad"), [0.25, 0.75]),
+            (Windows(1), Steps(), [0.5, 0.5]),
+            ((Aged(1.0), Aged(2.0)), Aged(2.0), [0.5, 0.5]),
+            ((Steps(), Aged(1.0)), Aged(2.0), [0.5, 0.5]),
+        ],
+        ids=repr,
+    )
+    def test_keeps_the_sampler_if_it_has_the_default_views_class(self, declared, view, chances):
+        assert self.chances(declared, view) == chances
+
+    def test_is_refused_if_it_matches_two(self):
+        views = Aged(1.0), Aged(2.0)
+        with pytest.raises(ValueError, match=r"matches both Aged\(\).*and Aged\(scale=2"):
+            self.chances(views, Aged(3.0))
+        assert self.chances(views, Aged(3.0), sampler=Uniform()) == [0.5, 0.5]
+
+
+def test_extend_counts_the_anchors_that_frames_evict_within_it():
+    """Observations that do not follow one another take two slots, so only four steps fit."""
+    view = Windows(2, include_last=False)
+    buffer = Buffer(8, view=view, frames=Frames(2, pad=None), sampler=Queue(stride=2))
+    for length in range(9, 14):
+        steps = Step(obs=2.0 * np.arange(length), next_obs=2.0 * np.arange(length) + 1)
+        added = empty = buffer.init(Step(obs=0.0, next_obs=0.0))
+        for t in range(length):
+            added = buffer.add(added, jax.tree.map(lambda x, t=t: x[t], steps))
+        extended = buffer.extend(empty, steps)
+        assert buffer.stats(extended).dropped_anchors == buffer.stats(added).dropped_anchors > 0
+        assert buffer.waiting(extended) == buffer.waiting(added)

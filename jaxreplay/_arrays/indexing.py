@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._xla import as_bits, from_bits, is_key, once, shortcut
+from jaxreplay._xla import as_bits, from_bits, is_key, once, once_unless_on_gpu, shortcut
 
 
 def signed(difference: Array) -> Array:
@@ -20,7 +20,7 @@ def unsigned(x: Array) -> Array:
 
 
 def divide(x: Array, by: Any) -> tuple[Array, Array]:
-    """`divmod` for int32s from 0 up, which need none of its corrections."""
+    """`divmod` for int32s that are not negative, which skips its sign corrections."""
     by = jnp.asarray(by, jnp.int32)
     return lax.div(x, by), lax.rem(x, by)
 
@@ -58,7 +58,7 @@ def zero_unless(mask: Array, tree: Any) -> Any:
     return jax.tree.map(zero, tree)
 
 
-def blank_unless(mask: Array, tree: Any) -> Any:
+def clear_unless(mask: Array, tree: Any) -> Any:
     """`zero_unless` for stored data: it keeps every bit, and so may pass no gradient."""
     return from_bits(zero_unless(mask, as_bits(tree)), tree)
 
@@ -78,28 +78,34 @@ def running_max(x: Array, axis: int = 0) -> Array:
 
 
 def bisect(holds: Callable[[Array], Array], shape: tuple[int, ...], limit: int) -> Array:
-    """The largest `n <= limit` for which `holds(n)`, which must be true up to some point only.
+    """Binary search for the largest `n <= limit` with `holds(n)`. `holds(0)` is assumed.
 
-    It is unrolled and has no branch to mispredict. `holds(0)` is taken for granted.
+    It is unrolled, and has no branch to mispredict.
     """
     found = jnp.zeros(shape, jnp.int32)
     for bit in reversed(range(limit.bit_length())):
         trial = found + (1 << bit)
-        found = once(found + (((trial <= limit) & holds(trial)).astype(jnp.int32) << bit))
+        found += ((trial <= limit) & holds(trial)).astype(jnp.int32) << bit
+        found = once_unless_on_gpu(found) if bit and limit >= 2048 else once(found)
     return found
 
 
-def locate(starts: Array, index: Array) -> tuple[Array, Array]:
-    """Of groups laid end to end from their `starts`, the one with `index` and the offset there."""
+def locate_by_starts(starts: Array, index: Array) -> tuple[Array, Array]:
+    """Like `locate`, given the index at which each group starts."""
     group = bisect(lambda n: take(starts, n) <= index, index.shape, len(starts) - 1)
     return group, index - take(starts, group)
 
 
-def split(sizes: Array, index: Array) -> tuple[Array, Array]:
-    """Like `locate`, for groups of these `sizes`."""
+def locate(sizes: Array, index: Array) -> tuple[Array, Array]:
+    """Lays groups of `[G]` int32 `sizes` end to end, and returns each index's group and offset.
+
+    Examples:
+        >>> [x.tolist() for x in locate(jnp.array([2, 0, 3]), jnp.array([1, 2, 4]))]
+        [[0, 2, 2], [1, 0, 2]]
+    """
 
     def search() -> tuple[Array, Array]:
-        return locate(running_sum(sizes) - sizes, index)
+        return locate_by_starts(running_sum(sizes) - sizes, index)
 
     if len(sizes) <= 4:
         return search()

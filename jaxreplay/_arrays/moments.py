@@ -74,7 +74,8 @@ class Moments(NamedTuple):
 
     def pooled(self, total: Callable[[Array], Array]) -> "Moments":
         """The moments of several sets together, where `total` sums an array over the sets."""
-        count, (value, error) = total(self.count.value), self.mean
+        count = total(self.count.value)
+        value, error = self.mean
         own = align(self.count.value, value)
         share = own / align(jnp.maximum(count, 1), value)
         rough = total(share * value)

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxreplay._arrays.indexing import signed, unsigned
-from jaxreplay._xla import is_key, once, threefry
+from jaxreplay._arrays.indexing import iota, signed, take, unsigned
+from jaxreplay._xla import is_key, once, shortcut, threefry
 
 # Keeps these counters apart from those that `jax.random` runs through the same cipher.
-_BITS, _KEYS = 0x5245504C, 0x4B455953
+_BITS = 0x5245504C
+_KEYS = 0x4B455953
 
 _BLOCK = 4096
 
@@ -60,9 +61,46 @@ def scale(high: Array, low: Array, bound: Array) -> Array:
     return _high_word(high, bound) + unsigned(carry)
 
 
-def below(key: Array, bound: Array, shape: tuple[int, ...], stream: int = 0) -> Array:
-    """int32s in `[0, bound)`, each from 64 bits; 0 where `bound` is 0."""
+def uniform_integers(key: Array, bound: Array, shape: tuple[int, ...], stream: int = 0) -> Array:
+    """Draws int32s in `[0, bound)` from 64 bits each, or 0 where `bound` is 0.
+
+    It is faster than `jax.random.randint`. Draws with one key and different `stream`s are
+    independent.
+
+    Examples:
+        >>> uniform_integers(jax.random.key(0), jnp.int32(1), (2,)).tolist()
+        [0, 0]
+    """
     return once(signed(scale(*bits(key, shape, stream), unsigned(bound))))
+
+
+def distinct_integers(key: Array, bound: Array, size: int) -> Array:
+    """Draws `[size]` int32s in `[0, bound)` without replacement, followed by -1 if they run out.
+
+    These are the first steps of a Fisher-Yates shuffle: step `i` swaps position `i` with a position
+    `j[i] >= i`, and yields what was there. Only swapped positions are tracked.
+    """
+    i = iota((size,))
+    j = i + uniform_integers(key, jnp.maximum(bound - i, 0), (size,))
+
+    def shuffled() -> Array:
+        # `origin[k]` becomes what position `k` has at step `k`: what the last swap there brought.
+        target = jnp.where(j > i, j, size)
+        origin = jnp.full(size, -1, jnp.int32).at[target].max(i, mode="drop")
+        origin = jnp.where(origin < 0, i, origin)
+        for _ in range((size - 1).bit_length()):  # Pointer doubling.
+            origin = take(origin, origin)
+        position, step = lax.sort((j, i), num_keys=2)
+        was_swapped = jnp.pad(position[1:] == position[:-1], (1, 0))
+        found = jnp.where(was_swapped, take(origin, jnp.roll(step, 1)), position)
+        return jnp.zeros_like(j).at[step].set(found, unique_indices=True)
+
+    if size < 2:
+        return jnp.where(i < bound, j, -1)
+    in_order = lax.sort(j, is_stable=False)
+    return jnp.where(
+        i < bound, shortcut((in_order[1:] != in_order[:-1]).all(), lambda: j, shuffled), -1
+    )
 
 
 def fractions(key: Array, shape: tuple[int, ...], stream: int = 0) -> tuple[Array, Array]:
@@ -71,10 +109,15 @@ def fractions(key: Array, shape: tuple[int, ...], stream: int = 0) -> tuple[Arra
     return x * 2.0**-24, y * 2.0**-24
 
 
-def geometric(key: Array, rate: Array, bound: Array, stream: int = 0) -> Array:
-    """int32s `n` in `[0, bound)`, in proportion to `exp(rate * n)`, for a `rate` of 0 or less.
+def geometric_integers(key: Array, rate: Array, bound: Array, stream: int = 0) -> Array:
+    """Draws int32s `n` in `[0, bound)` in proportion to `exp(rate * n)`, for a `rate` of 0 or less.
 
-    It draws a block and then a number in it, since one fraction has too few digits for a ring.
+    The result is shaped like `bound`. It draws a block and then a number in it, since one float32
+    cannot reach every integer. `stream` is as for `uniform_integers`.
+
+    Examples:
+        >>> geometric_integers(jax.random.key(0), jnp.float32(-100), jnp.array([5, 9])).tolist()
+        [0, 0]
     """
 
     def invert(fraction: Array, bound: Array) -> Array:

@@ -1,9 +1,9 @@
 """A tree of float32 sums, for drawing leaves in proportion to their values.
 
-A tree is a tuple of levels, leaves first. They hold the floats as bits, which sort as those do from
-0 up. The small levels near the root are not kept: each would cost a kernel at every assignment, so
-they are summed when they are needed. A sum is always recomputed from its children, in one fixed
-order. So errors never build up, and equal leaves give an equal tree, whatever led there.
+A tree is a tuple of levels, leaves first. Floats are stored as bits, whose order is the same for
+values that are not negative. The small levels near the root are summed on demand, since storing
+each would cost a kernel per assignment. A sum is always recomputed from its children in a fixed
+order, so rounding errors never accumulate and equal leaves give an equal tree.
 """
 
 import itertools
@@ -51,7 +51,8 @@ def _above(level: Array) -> Array:
 
 def _all_levels(tree: Tree) -> list[Array]:
     """Up to the root's children, which are `[FAN_OUT]`."""
-    levels, nodes = list(tree), tree[-1].size
+    levels = list(tree)
+    nodes = tree[-1].size
     while nodes > FAN_OUT:
         levels.append(_above(levels[-1]))
         nodes = -(-nodes // FAN_OUT)
@@ -71,16 +72,17 @@ def values(tree: Tree, leaf: Array, how: _xla.Reading = "scattered") -> Array:
     return _floats(_xla.gather(tree[0], leaf.ravel(), 1, 0, 1, how)).reshape(leaf.shape)
 
 
-def assign(tree: Tree, leaf: Array, value: Array, live: Array, *, largest: bool = False) -> Tree:
-    """Sets the `[N]` leaves that are `live`. Duplicates must agree, unless the `largest` wins."""
+def assign(tree: Tree, leaf: Array, value: Array, mask: Array, *, largest: bool = False) -> Tree:
+    """Sets the `[N]` leaves in `mask`. Duplicates must agree, unless the `largest` wins."""
     # The top level depends on every read that the last assignment made.
-    node = _xla.once(_xla.after(jnp.where(live, leaf, -1), tree[-1]))
+    node = _xla.once(_xla.after(jnp.where(mask, leaf, -1), tree[-1]))
     with jax.named_scope(_xla.STORE_SCOPE):
         repeats: _xla.Repeats = "largest" if largest else "agree"
         levels = [_xla.scatter(tree[0], node, 1, 0, _bits(value)[:, None], repeats)]
     for level in tree[1:]:
-        node, below = node >> (FAN_OUT.bit_length() - 1), levels[-1]
-        if len(levels) > 1 and level.size <= 2 * len(node):  # Cheaper to redo than to pick from.
+        node >>= FAN_OUT.bit_length() - 1
+        below = levels[-1]
+        if len(levels) > 1 and level.size <= 2 * len(node):  # Summing it all is cheaper.
             levels.append(_above(below))
         else:
             sums = _bits(_running_sums(_children(below, node))[-1])[:, None]
@@ -96,7 +98,8 @@ def draw(tree: Tree, key: Array, size: int) -> Array:
     """
     levels = _all_levels(tree)
     fractions = jnp.concatenate(random.fractions(key, (-(-len(levels) // 2), size)))
-    node, root = jnp.zeros(size, jnp.int32), _xla.for_each_row(levels[-1], fractions[0])
+    node = jnp.zeros(size, jnp.int32)
+    root = _xla.for_each_row(levels[-1], fractions[0])
     for level, fraction in zip(reversed(levels), fractions, strict=False):
         *sums, whole = _running_sums(root if level.ndim == 1 else _children(level, node))
         # Stopping short of the whole means that rounding cannot lead to an empty child.

@@ -1,1 +1,1 @@
-"""Options that every view gets: frames, normalization and episode-end work."""
+"""Options that apply to every view: normalization, hooks and returns."""

@@ -10,18 +10,19 @@ from jax import Array
 from jaxreplay import _arguments
 from jaxreplay._arrays.control import for_each_item
 from jaxreplay._arrays.indexing import iota, take, zero_unless
-from jaxreplay._parts import Option, Reader
+from jaxreplay._config import Config
 from jaxreplay._schema import Schema
 from jaxreplay._step import Step, StepId, run_from
-from jaxreplay._store import Layout, Sheets, Store
+from jaxreplay._store import BackingArrays, Store
 from jaxreplay._xla import after
+from jaxreplay.custom import Reader
 
 WRITABLE = ("reward", "action", "extras")
 _STEPS_AT_ONCE = 512
 
 
-class EpisodeHook(Option):
-    """Rewrites `reward`, `action` or `extras` of an episode when it ends or is cut.
+class EpisodeHook(Config):
+    """Rewrites `reward`, `action` or `extras` of an episode when it ends.
 
     Attributes:
         fn: `fn(steps, mask)` gets the episode's last stored steps as a `Step` with leaves
@@ -44,36 +45,31 @@ class EpisodeHook(Option):
     max_length: int
 
     def __post_init__(self) -> None:
-        self._accept(_arguments.function, "fn")
-        self._accept(_arguments.integer, "max_length")
+        self._validate(_arguments.function, "fn")
+        self._validate(_arguments.integer, "max_length")
 
-    def _changes(self, schema: Schema, steps: Step, mask: Array) -> dict[str, Any]:
-        """The leaves that `fn` gives new values, with `None` for the others."""
-        old = {n: jax.tree.leaves(getattr(steps, n)) for n in WRITABLE if n in schema.fields}
-        result = schema.check(f"{self!r}'s result", self.fn(steps, mask), mask.shape)
-        pairs = {n: zip(jax.tree.leaves(getattr(result, n)), old[n], strict=True) for n in old}
-        return {n: [None if new is was else new for new, was in pairs[n]] for n in old}
 
-    def _arrange(self, layout: Layout) -> Layout:
-        layout.schema.require("on_episode_end", "obs")
-        store = jax.eval_shape(lambda: Store.zeros(layout))
-        jax.eval_shape(self._on_episode_end, store, store.size)  # So that a wrong `fn` fails now.
-        # Step by step, so that it sees its episode before later steps overwrite it.
-        return layout.replace(finished_only=True, longest_write=1)
+def run_hook(hook: EpisodeHook, store: Store, steps: Array) -> Store:
+    """Rewrites each env's `steps[e]` newest steps, which have just become a finished episode."""
+    steps = jnp.minimum(steps, hook.max_length)
+    first = store.ago(steps).step
 
-    def _on_episode_end(self, store: Store, steps: Array) -> Store:
-        steps = jnp.minimum(steps, self.max_length)
-        first = store.ago(steps).step
+    def visit(arrays: BackingArrays, env: Array, _: Array, ended: Array) -> BackingArrays:
+        now = store.with_table("steps", arrays)
+        id = run_from(StepId(env, take(first, env)), hook.max_length)
+        mask = iota(id.env.shape, 1) < take(steps, env)[:, None]
+        episodes = zero_unless(mask, Reader(now).at(id, raw=True).data)
+        values = jax.vmap(lambda *x: _changes(hook, store.layout.schema, *x))(episodes, mask)
+        return now.overwrite(id, mask & ended[:, None], values).tables["steps"]
 
-        def visit(sheets: Sheets, env: Array, _: Array, live: Array) -> Sheets:
-            now = store.with_sheets(sheets)
-            id = run_from(StepId(env, take(first, env)), self.max_length)
-            mask = iota(id.env.shape, 1) < take(steps, env)[:, None]
-            episodes = zero_unless(mask, Reader(now).at(id, raw=True).data)
-            values = jax.vmap(lambda *x: self._changes(store.layout.schema, *x))(episodes, mask)
-            return now.overwrite(id, mask & live[:, None], values).tables["steps"]
+    chunk = max(1, min(len(steps), _STEPS_AT_ONCE // hook.max_length))
+    arrays, done = for_each_item((steps > 0).astype(jnp.int32), chunk, visit, store.tables["steps"])
+    return store.with_table("steps", arrays).replace(size=after(store.size, done))
 
-        chunk = max(1, min(len(steps), _STEPS_AT_ONCE // self.max_length))
-        ended = (steps > 0).astype(jnp.int32)
-        sheets, done = for_each_item(ended, chunk, visit, store.tables["steps"])
-        return store.with_sheets(sheets).replace(size=after(store.size, done))
+
+def _changes(hook: EpisodeHook, schema: Schema, steps: Step, mask: Array) -> dict[str, Any]:
+    """The leaves that the hook gives new values, with `None` for the others."""
+    old = {n: jax.tree.leaves(getattr(steps, n)) for n in WRITABLE if n in schema.fields}
+    result = schema.check(f"{hook!r}'s result", hook.fn(steps, mask), mask.shape)
+    pairs = {n: zip(jax.tree.leaves(getattr(result, n)), old[n], strict=True) for n in old}
+    return {n: [None if new is was else new for new, was in pairs[n]] for n in old}

@@ -6,35 +6,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.tree_util import keystr
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import count, unsigned
-from jaxreplay._arrays.moments import Moments, Total
+from jaxreplay._arrays.moments import Moments
 from jaxreplay._arrays.returns import float_dtype
-from jaxreplay._parts import Option, Saved, Write
-from jaxreplay._schema import Leaf, Shape, is_float
+from jaxreplay._config import Config
+from jaxreplay._schema import Leaf, Schema, Shape, is_float
 from jaxreplay._step import PyTree
-from jaxreplay._store import Layout, Store
+from jaxreplay._store import Frames, Layout
 
 
-class Statistics(NamedTuple):
-    moments: tuple[Moments | None, ...]  # Per leaf of `obs`; `None` where it is left as it is.
-    ignored: Array  # [1]
-
-
-class Normalize(Option):
+class Normalize(Config):
     """Normalizes sampled observations by the mean and deviation of every `obs` ever added.
 
     Only float leaves change. Storage and `Buffer.contents` stay raw. A leaf that holds NaN, an
     infinity or a number whose square overflows is stored, but left out of the statistics and
-    counted in `Stats.ignored_observations`.
+    counted in `Stats.ignored_observations`. With `Hindsight`, the desired goal is scaled by the
+    statistics of the achieved goal, so that equal goals stay equal.
 
     Attributes:
         min_std: The standard deviation is clipped to at least this.
-        max_std: And to at most this, which may be infinite.
+        max_std: And to at most this.
         skip: Paths inside `obs` to leave as they are, such as `"legal"` or `"sensors/mask"`.
 
     Examples:
@@ -45,127 +39,126 @@ class Normalize(Option):
         [-1.0, 0.0, 1.0]
     """
 
-    min_std: float = 0.1
-    max_std: float = 10.0
+    min_std: float = 1e-4
+    max_std: float = math.inf
     skip: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        self._accept(_arguments.number, "min_std")
-        self._accept(_arguments.several, "skip", kind=str, example='"legal"')
+        self._validate(_arguments.number, "min_std")
+        self._validate(_arguments.several, "skip", kind=str, example='"legal"')
         if self.min_std == 0:
             raise ValueError("min_std must be above 0, or a constant observation divides by zero.")
         if self.max_std != math.inf:
-            self._accept(_arguments.number, "max_std", low=self.min_std)
+            self._validate(_arguments.number, "max_std", low=self.min_std)
 
-    def _chosen(self, layout: Layout) -> list[bool]:
-        """For each leaf of `obs`, whether it is normalized."""
-        obs = layout.schema.fields["obs"]
-        paths = [keystr(path, simple=True, separator="/") for path in obs.paths]
-        inside = {skip: [f"{path}/".startswith(f"{skip}/") for path in paths] for skip in self.skip}
-        for skip, found in inside.items():
-            if not any(found):
-                known = ", ".join(map(repr, paths)) if any(paths) else "none: it is one array"
-                raise ValueError(f"skip has {skip!r}, which is not in obs. Its paths are {known}.")
-        columns = zip(obs.leaves, *inside.values(), strict=True)
-        return [is_float(leaf) and not any(skipped) for leaf, *skipped in columns]
 
-    def _arrange(self, layout: Layout) -> Layout:
-        layout.schema.require("normalize", "obs")
-        if not any(self._chosen(layout)):
-            obs = jax.tree.map(str, layout.schema.fields["obs"].tree)
-            why = f"obs is {obs}{', and skip has the floats' if self.skip else ''}"
-            fix = "Give init a float example, or drop normalize."
-            raise ValueError(f"normalize changes float leaves only, but {why}. {fix}")
-        return layout
+def scale_sources(
+    normalize: Normalize, schema: Schema, goals: list[tuple[Any, Any]]
+) -> tuple[int, ...]:
+    """`Layout.scale_sources`, given the keys of each `Hindsight`'s achieved and desired goal."""
+    obs = schema.fields["obs"]
+    skipped = obs.under("skip", normalize.skip)
+    own = [i if is_float(leaf) and not skipped[i] else -1 for i, leaf in enumerate(obs.leaves)]
+    if max(own) < 0:
+        why = f"obs is {jax.tree.map(str, obs.tree)}{', and skip has the floats' * any(skipped)}"
+        fix = "Give init a float example, or drop normalize."
+        raise ValueError(f"normalize changes float leaves only, but {why}. {fix}")
 
-    def _start(self, store: Store) -> Statistics:
-        layout = store.layout
-        leaves = zip(layout.schema.fields["obs"].leaves, self._chosen(layout), strict=True)
-        moments = [Moments.zeros(x.shape, float_dtype(x)) if used else None for x, used in leaves]
-        return Statistics(tuple(moments), jnp.zeros(1, jnp.uint32))
+    positions = obs.treedef.unflatten(range(len(own)))
+    pairs = [
+        (*keys, *pair)
+        for keys in goals
+        for pair in zip(*(jax.tree.leaves(positions[key]) for key in keys), strict=True)
+    ]
+    sources = list(own)
+    for achieved, desired, source, target in pairs:
+        if (own[source] < 0) != (own[target] < 0):
+            raise ValueError(
+                f"skip has only one of the goals {achieved!r} and {desired!r}, which "
+                "Hindsight needs on one scale. Skip both or neither."
+            )
+        sources[target] = own[source]
+    for _, desired, source, target in pairs:
+        if sources[source] != sources[target]:
+            raise ValueError(
+                f"The views put several achieved goals in place of {desired!r}, so Normalize "
+                "has no one scale for it. Add the goals to its skip."
+            )
+    return tuple(sources)
 
-    def _on_write(self, own: Statistics, store: Store, write: Write) -> tuple[Statistics, Store]:
-        if write.steps is None:
-            return own, store
-        sound = live = write.live.ravel()
+
+class ObsStatistics(NamedTuple):
+    moments: tuple[Moments | None, ...]
+    """For each leaf of `obs`; `None` if it is not normalized."""
+    ignored: Array
+    """`[1]`. How many observations had a leaf that was left out."""
+
+    @staticmethod
+    def zeros(layout: Layout) -> "ObsStatistics":
+        leaves = zip(layout.schema.fields["obs"].leaves, layout.scale_sources, strict=True)
+        moments = [Moments.zeros(x.shape, float_dtype(x)) if i >= 0 else None for x, i in leaves]
+        return ObsStatistics(tuple(moments), jnp.zeros(1, jnp.uint32))
+
+    def update(self, obs: PyTree, mask: Array) -> "ObsStatistics":
+        """Takes in the `[T, E]` observations in `mask`."""
+        all_usable = mask = mask.ravel()
         merged = []
-        for moments, x in zip(own.moments, jax.tree.leaves(write.steps.obs), strict=True):
+        for moments, x in zip(self.moments, jax.tree.leaves(obs), strict=True):
             if moments is not None:
-                x = x.reshape(live.size, *x.shape[2:]).astype(moments.mean.value.dtype)
+                x = x.reshape(mask.size, *x.shape[2:]).astype(moments.mean.value.dtype)
                 usable = jnp.abs(x) < math.sqrt(jnp.finfo(x.dtype).max) / 4
-                usable = live & usable.all(tuple(range(1, x.ndim)))
-                moments, sound = moments.merge(Moments.of(x, usable)), sound & usable
+                usable = mask & usable.all(tuple(range(1, x.ndim)))
+                moments = moments.merge(Moments.of(x, usable))
+                all_usable &= usable
             merged.append(moments)
-        return Statistics(tuple(merged), own.ignored + unsigned(count(live & ~sound))), store
+        return ObsStatistics(tuple(merged), self.ignored + unsigned(count(mask & ~all_usable)))
 
-    def _pooled(self, own: Statistics, total: Callable[[Array], Array]) -> Statistics:
-        return own._replace(moments=tuple(m and m.pooled(total) for m in own.moments))
+    def mean_and_std(
+        self, normalize: Normalize, layout: Layout, total: Callable[[Array], Array] | None
+    ) -> tuple[PyTree, PyTree]:
+        """Each like one stored `obs`. With several devices, `total` sums an array over them."""
 
-    def _stats(self, own: Statistics, layout: Layout) -> tuple[PyTree, PyTree]:
-        """The mean and the deviation, each like one stored `obs`."""
-
-        def of(moments: Moments | None, leaf: Leaf) -> tuple[Array, Array]:
-            if moments is None:
+        def of(source: int, leaf: Leaf) -> tuple[Array, Array]:
+            if source < 0 or (moments := self.moments[source]) is None:
                 return jnp.zeros(leaf.shape, jnp.float32), jnp.ones(leaf.shape, jnp.float32)
-            std = jnp.clip(moments.std(), self.min_std, self.max_std)
+            moments = moments.pooled(total) if total else moments
+            std = jnp.clip(moments.std(), normalize.min_std, normalize.max_std)
             return moments.mean.value[0], jnp.where(moments.count.value[0] > 0, std, 1)
 
         obs = layout.schema.fields["obs"]
-        mean, std = zip(*map(of, own.moments, obs.leaves), strict=True)
+        mean, std = zip(*map(of, layout.scale_sources, obs.leaves), strict=True)
         return obs.treedef.unflatten(mean), obs.treedef.unflatten(std)
 
-    def _present(self, own: Statistics, layout: Layout, obs: PyTree, timestep: Array) -> PyTree:
-        return self._apply(self._stats(own, layout), layout, obs)
 
-    def _apply(self, stats: tuple[PyTree, PyTree], layout: Layout, obs: PyTree) -> PyTree:
-        """Normalizes frames or stacks of them, behind any batch axes."""
+def normalized(layout: Layout, mean_and_std: tuple[PyTree, PyTree], obs: PyTree) -> PyTree:
+    """Normalizes frames or stacks of them, behind any batch axes."""
 
-        def scaled(name: str, leaf: Leaf, chosen: bool, x: Any, mean: Array, std: Array) -> Array:
-            if not chosen:
-                return x
-            x = jnp.asarray(x, mean.dtype)
-            shape = _shape_against(name, x.shape, leaf, layout)
-            return ((x - mean.reshape(shape)) / std.reshape(shape)).astype(leaf.dtype)
+    def scaled(
+        name: str, leaf: Leaf, source: int, is_stack: bool, x: Any, mean: Array, std: Array
+    ) -> Array:
+        if source < 0:
+            return x
+        x = jnp.asarray(x, mean.dtype)
+        shape = _shape_against(name, x.shape, leaf, frames.option if frames and is_stack else None)
+        x = (x - mean.reshape(shape)) / std.reshape(shape)
+        if leaf.dtype.itemsize < 4:  # Divided by a small deviation, a float16 can overflow.
+            largest = float(jnp.finfo(leaf.dtype).max)
+            x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
+        return x.astype(leaf.dtype)
 
-        field = layout.schema.fields["obs"]
-        known = layout.schema.names("obs"), field.leaves, self._chosen(layout)
-        arrays = field.flatten("obs", obs), *map(jax.tree.leaves, stats)
-        return field.treedef.unflatten(map(scaled, *known, *arrays))
-
-    def _clear(self, own: Statistics, store: Store, keep_stats: bool) -> Statistics:
-        return own if keep_stats else self._start(store)
-
-    def _counts(self, own: Statistics) -> dict[str, Array]:
-        return {"ignored_observations": own.ignored}
-
-    def _export(self, own: Statistics, layout: Layout) -> dict[str, Array]:
-        return {"all/ignored_observations": own.ignored} | {
-            f"all/{part}:{name}": jnp.stack(total, axis=-1)
-            for name, moments in zip(layout.schema.names("obs"), own.moments, strict=True)
-            for part, total in (moments._asdict().items() if moments else ())
-        }
-
-    def _restore(self, own: Statistics, store: Store, saved: Saved) -> Statistics:
-        def restored(name: str, held: Moments | None) -> Moments | None:
-            if held is None or f"count:{name}" not in saved.totals:
-                return held
-            moments = Moments(*(Total.unstacked(saved.totals[f"{x}:{name}"]) for x in held._fields))
-            if len(moments.count.value) > 1:
-                moments = moments.pooled(lambda x: x.sum(0, keepdims=True))
-            # A save of version 1 may have taken in a NaN. Those of the steps held serve then.
-            mean, squares = moments.mean.value, moments.squares.value
-            return moments if np.isfinite(mean).all() and not np.isnan(squares).any() else held
-
-        ignored = saved.totals.get("ignored_observations", own.ignored)
-        moments = tuple(map(restored, store.layout.schema.names("obs"), own.moments))
-        return Statistics(moments, jnp.asarray(ignored).sum(keepdims=True, dtype=jnp.uint32))
+    field = layout.schema.fields["obs"]
+    frames = layout.frames
+    stacked = frames.stacked if frames else [False] * len(field.leaves)
+    static = layout.schema.names("obs"), field.leaves, layout.scale_sources, stacked
+    arrays = field.flatten("obs", obs), *map(jax.tree.leaves, mean_and_std)
+    return field.treedef.unflatten(map(scaled, *static, *arrays))
 
 
-def _shape_against(name: str, shape: Shape, leaf: Leaf, layout: Layout) -> Shape:
+def _shape_against(name: str, shape: Shape, leaf: Leaf, frames: Frames | None) -> Shape:
     """The shape in which one frame's statistics broadcast against `shape`."""
     candidates = [(leaf.shape, leaf.shape)]
-    if layout.stack:
-        stack, stats = (leaf.stacked(layout.stack_axis, size).shape for size in (layout.stack, 1))
+    if frames and frames.stack:
+        stack, stats = (leaf.stacked(frames.axis, size).shape for size in (frames.stack, 1))
         candidates.insert(0, (stack, stats))
     for ending, stats in candidates:
         if len(shape) >= len(ending) and shape[len(shape) - len(ending) :] == ending:

@@ -1,23 +1,20 @@
 """Anchors that wait until they are taken, once."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import count, divide, iota, locate, running_sum, take
-from jaxreplay._parts import Sampler
-from jaxreplay._store import Anchors, Change, Store
-from jaxreplay._xla import shortcut
+from jaxreplay.custom import Anchors, Change, Sampler, locate, shortcut
 
 
-class Line(NamedTuple):
-    """All `[E]`."""
+class QueueState(NamedTuple):
+    """All `[E]`. Saves have them under these names."""
 
     behind: Array
-    """The anchor that is due next has age `behind - 1`. From 0 down, it is yet to come."""
+    """The next anchor to take has age `behind - 1`. At 0 or below, it is yet to be added."""
     growing: Array
     """As in `Anchors`. It is kept so that `waiting` need not read the store."""
     dropped: Array
@@ -53,60 +50,76 @@ class Queue(Sampler):
     stride: int = 1
 
     traced = ("then",)
+    saved_name = "Queue"
 
     def __post_init__(self) -> None:
-        self._accept(_arguments.instance, "then", kind=Sampler, example="Uniform()")
-        if self.then and self.then._defines("take"):
+        if not isinstance(self.then, Sampler | None):
+            raise TypeError(
+                f"then must be a sampler, such as Uniform(), or None, got {self.then!r}."
+            )
+        if self.then and type(self.then).take is not Sampler.take:
             raise ValueError(f"then must draw, as Uniform() does, but {self.then!r} consumes.")
-        self._accept(_arguments.integer, "stride")
+        if self.then and not self.then.with_replacement:
+            raise ValueError(
+                f"A Queue's then cannot be {self.then!r}: it could draw an anchor that also "
+                "waited. Give it to sample(sampler=) instead."
+            )
+        self.check_integers("stride")
 
     def _due(self, anchors: Array) -> Array:
-        """How many of so many anchors, from one that is due, are due."""
+        """How many of a run of `anchors` are on the stride, given that its first is."""
         return jnp.where(anchors > 0, (anchors - 1) // self.stride + 1, 0)
 
-    def init(self, anchors: Anchors) -> Line:
-        none = jnp.zeros_like(anchors.count)
-        return Line(anchors.count, anchors.growing, none.astype(jnp.uint32), none.astype(bool))
+    def init(self, anchors: Anchors) -> QueueState:
+        zeros = jnp.zeros_like(anchors.count)
+        return QueueState(anchors.count, anchors.growing, zeros.astype("uint32"), zeros != 0)
 
-    def observe(self, state: Line, anchors: Anchors, change: Change) -> Line:
+    def observe(self, state: QueueState, anchors: Anchors, change: Change) -> QueueState:
         behind = state.behind - change.withdrawn
-        # If a cut took back the anchor that was taken last, the next one waits in its place.
+        # If the anchor that was taken last is invalidated, the next one waits in its place.
         behind = jnp.where(behind <= -self.stride, behind + self.stride, behind) + change.entered
         lost = self._due(behind - anchors.count)
         dropped = state.dropped + lost.astype(jnp.uint32)
-        return Line(behind - lost * self.stride, anchors.growing, dropped, state.next_up)
+        return QueueState(behind - lost * self.stride, anchors.growing, dropped, state.next_up)
 
-    def waiting(self, state: Line) -> Array:
+    def after_clear(self, state: QueueState, anchors: Anchors) -> QueueState:
+        return self.init(anchors)._replace(dropped=state.dropped, next_up=state.next_up)
+
+    def waiting(self, state: QueueState) -> Array:
         return self._due(state.behind - state.growing)
 
-    def take(self, state: Line, anchors: Anchors, size: int) -> tuple[Line, Array, Array]:
-        # Envs are numbered by their place in the line, from the one whose turn it is.
-        num_envs, envs = len(state.behind), iota(state.behind.shape)
+    def num_dropped(self, state: QueueState) -> Array:
+        return state.dropped
+
+    def take(
+        self, state: QueueState, anchors: Anchors, size: int
+    ) -> tuple[QueueState, Array, Array]:
+        # An env's `place` counts from the env whose turn it is.
+        num_envs = len(state.behind)
+        envs = jnp.arange(num_envs, dtype=jnp.int32)
+        row = jnp.arange(size, dtype=jnp.int32)
         first = jnp.where(state.next_up, envs, 0).max()
-        waiting = take(jnp.minimum(self.waiting(state), size), _wrapped(envs + first, num_envs))
-        least, row = waiting.min(), iota((size,))
-        shares, turn, place = shortcut(
-            (least >= -(-size // num_envs)) | (waiting == least).all(),
-            lambda: (
-                jnp.minimum(least, size // num_envs + (envs < size % num_envs).astype(jnp.int32)),
-                *divide(row, num_envs),
-            ),
-            lambda: _in_turns(waiting, size),
-        )
+        waiting = _at(jnp.minimum(self.waiting(state), size), _wrapped(envs + first, num_envs))
+        least = waiting.min()
+
+        def evenly() -> tuple[Array, Array, Array]:
+            shares = size // num_envs + (envs < size % num_envs).astype(jnp.int32)
+            return jnp.minimum(least, shares), row // num_envs, row % num_envs
+
+        is_even = (least >= -(-size // num_envs)) | (waiting == least).all()
+        shares, turn, place = shortcut(is_even, evenly, lambda: _in_turns(waiting, size))
         served = shares.sum(dtype=jnp.int32)
         env = _wrapped(place + first, num_envs)
-        age = jnp.where(row < served, take(state.behind, env) - 1 - turn * self.stride, -1)
+        age = jnp.where(row < served, _at(state.behind, env) - 1 - turn * self.stride, -1)
 
-        taken = take(shares, _wrapped(envs - first + num_envs, num_envs))
-        next_up = jnp.where(served > 0, _wrapped(take(env, served - 1) + 1, num_envs), first)
+        taken = _at(shares, _wrapped(envs - first + num_envs, num_envs))
+        next_up = jnp.where(served > 0, _wrapped(_at(env, served - 1) + 1, num_envs), first)
         behind = state.behind - taken * self.stride
         return state._replace(behind=behind, next_up=envs == next_up), env, age
 
-    def _clear(self, own: Line, store: Store, keep_stats: bool) -> Line:
-        return self._start(store)._replace(dropped=own.dropped, next_up=own.next_up)
 
-    def _counts(self, own: Line) -> dict[str, Array]:
-        return {"dropped_anchors": own.dropped}
+def _at(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def _wrapped(index: Array, size: int) -> Array:
@@ -114,21 +127,46 @@ def _wrapped(index: Array, size: int) -> Array:
 
 
 def _in_turns(waiting: Array, size: int) -> tuple[Array, Array, Array]:
-    """Envs take one of `size` rows each, in turn, while they have any.
+    """Envs take one of `size` rows each, in turn, while they have any waiting.
 
     Returns how many each gets, and for each row its round and its env.
     """
+    by_sorting = functools.partial(_by_sorting, size=size)
+    if size * (size + len(waiting)) > 2**20:
+        return by_sorting(waiting)
+    by_counting = functools.partial(_by_counting, size=size)
+    return lax.platform_dependent(waiting, cuda=by_counting, default=by_sorting)
+
+
+def _by_counting(waiting: Array, size: int) -> tuple[Array, Array, Array]:
+    """Compares every row with every round and env. On a GPU that takes half the kernels."""
+    row = jnp.arange(size, dtype=jnp.int32)
+    ends = jnp.minimum(waiting[None], row[:, None] + 1).sum(1, dtype=jnp.int32)  # Of each round.
+    turn = (ends[None] <= row[:, None]).sum(1, dtype=jnp.int32)
+    offset = row - jnp.where(turn > 0, _at(ends, turn - 1), 0)
+    takes_part = waiting[None] > turn[:, None]
+    earlier = takes_part.cumsum(1, dtype=jnp.int32) <= offset[:, None]
+    env = earlier.sum(1, dtype=jnp.int32)
+    shares = (env[None] == jnp.arange(len(waiting), dtype=jnp.int32)[:, None]).sum(
+        1, dtype=jnp.int32
+    )
+    return shares, turn, env % len(waiting)
+
+
+def _by_sorting(waiting: Array, size: int) -> tuple[Array, Array, Array]:
     rounds = jnp.int32(0)
     for shift in reversed(range(0, size.bit_length(), 5)):  # The full rounds, 5 bits at a time.
-        trial = rounds + ((iota((31,)) + 1) << shift)
+        trial = rounds + (jnp.arange(1, 32, dtype=jnp.int32) << shift)
         rows = jnp.minimum(waiting[None], trial[:, None]).astype(jnp.float32).sum(1)
-        rounds += count(rows <= size) << shift
-    shares, more = jnp.minimum(waiting, rounds), waiting > rounds
-    shares += (more & (running_sum(more) <= size - shares.sum(dtype=jnp.int32))).astype(jnp.int32)
-    row = iota((size,))
-    env, turn = locate(running_sum(shares) - shares, row)
+        rounds += (rows <= size).sum(dtype=jnp.int32) << shift
+    shares = jnp.minimum(waiting, rounds)
+    has_more = waiting > rounds
+    fits = has_more.cumsum(dtype=jnp.int32) <= size - shares.sum(dtype=jnp.int32)
+    shares += (has_more & fits).astype(jnp.int32)
+    row = jnp.arange(size, dtype=jnp.int32)
+    env, turn = locate(shares, row)
     turn = jnp.where(row < shares.sum(dtype=jnp.int32), turn, size)
-    return shares, *_sorted(turn, env, size + 1, len(waiting))
+    return shares, *_sorted(turn, env % len(waiting), size + 1, len(waiting))
 
 
 def _sorted(major: Array, minor: Array, majors: int, minors: int) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Newer anchors more often."""
+"""Draws newer anchors more often."""
 
 import dataclasses
 import math
@@ -6,11 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay import _arguments
-from jaxreplay._arrays import random
-from jaxreplay._arrays.indexing import split, take
-from jaxreplay._parts import Anchors, EnvAndAge, Sampler
-from jaxreplay._step import PyTree
+from jaxreplay.custom import Anchors, Sampler, geometric_integers, locate, uniform_integers
 
 
 class Recent(Sampler):
@@ -41,8 +37,8 @@ class Recent(Sampler):
     def __post_init__(self) -> None:
         if self.half_life is None and self.last is None:
             raise ValueError("Recent needs half_life, last or both, as in Recent(half_life=1000).")
-        self._accept(_arguments.traceable_number, "half_life")
-        self._accept(_arguments.traceable_integer, "last")
+        self.check_numbers("half_life")
+        self.check_integers("last")
         if isinstance(self.half_life, float) and not self.half_life:
             raise ValueError("half_life must be above 0. For the newest anchors alone, use last=1.")
 
@@ -64,21 +60,21 @@ class Recent(Sampler):
         rate = self._rate
         return jnp.where(rate < 0, jnp.expm1(count * rate) / jnp.expm1(rate), count)
 
-    def mass(self, state: PyTree, anchors: Anchors, env: Array, age: Array) -> Array:
-        mass = (age < take(self._count(anchors), env)).astype(jnp.float32)
+    def mass(self, state: None, anchors: Anchors, env: Array, age: Array) -> Array:
+        mass = (age < self._count(anchors).take(env, mode="clip")).astype(jnp.float32)
         if self.half_life is None:
             return mass
         return mass * jnp.exp(age.astype(jnp.float32) * self._rate)
 
-    def total(self, state: PyTree, anchors: Anchors) -> Array:
+    def total(self, state: None, anchors: Anchors) -> Array:
         return self._per_env(anchors).sum()
 
-    def draw(self, state: PyTree, anchors: Anchors, key: Array, size: int) -> EnvAndAge:
+    def draw(self, state: None, anchors: Anchors, key: Array, size: int) -> tuple[Array, Array]:
         count = shares = self._count(anchors)
         if self.half_life is not None:  # As integers, which add up exactly on every backend.
             mass = self._per_env(anchors)
             shares = jnp.ceil(mass / jnp.maximum(mass.sum(), 1) * 2**30).astype(jnp.int32)
-        env, age = split(shares, random.below(key, shares.sum(dtype=jnp.int32), (size,)))
+        env, age = locate(shares, uniform_integers(key, shares.sum(dtype=jnp.int32), (size,)))
         if self.half_life is not None:
-            age = random.geometric(key, self._rate, take(count, env), stream=1)
+            age = geometric_integers(key, self._rate, count.take(env, mode="clip"), stream=1)
         return env, age

@@ -1,10 +1,16 @@
-"""Every anchor with the same chance."""
+"""Draws every anchor with the same chance."""
 
-from jaxreplay._parts import Sampler
+import numpy as np
+
+from jaxreplay.custom import Sampler
 
 
 class Uniform(Sampler):
     """Draws every anchor with the same chance, however unequally the envs are filled. The default.
+
+    Attributes:
+        replace: If false, no anchor is in a batch twice, and every ordered draw is equally likely.
+            Rows beyond the number of anchors are masked. When sharded, that holds on each device.
 
     Examples:
         >>> import jax
@@ -14,3 +20,13 @@ class Uniform(Sampler):
         >>> buffer.sample(state, jax.random.key(0), 2, sampler=Uniform()).probability.tolist()
         [0.5, 0.5]
     """
+
+    replace: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.replace, bool | np.bool_):
+            raise TypeError(f"replace must be True or False, got {self.replace!r}.")
+
+    @property
+    def with_replacement(self) -> bool:
+        return bool(self.replace)

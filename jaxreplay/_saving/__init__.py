@@ -1,1 +1,1 @@
-"""The durable format, which docs/saving.md describes."""
+"""`save` and `load`. docs/save_format.md describes the format."""

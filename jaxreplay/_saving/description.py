@@ -1,17 +1,19 @@
-"""A schema as JSON, and its leaves as tensors that any safetensors reader opens."""
+"""Converts a schema and options to and from JSON, and leaves to and from safetensors' dtypes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._arrays.indexing import is_key
+from jaxreplay._config import Config, changed_fields, without_addresses
 from jaxreplay._schema import Leaf, Schema
 from jaxreplay._step import PyTree, Step
+from jaxreplay._xla import is_key
 
 
-def _impl(leaf: Leaf) -> str:
+def key_impl(leaf: Leaf) -> str:
     return str(jax.random.key_impl(jnp.zeros((), leaf.dtype)))
 
 
@@ -33,13 +35,13 @@ def describe(schema: Schema) -> dict[str, Any]:
         "required_flags": list(schema.required_flags),
         "structure": {name: _describe(field.tree) for name, field in schema.recorded},
         "leaves": {
-            name: [f"key:{_impl(leaf)}" if is_key(leaf) else leaf.dtype.name, list(leaf.shape)]
+            name: [f"key:{key_impl(leaf)}" if is_key(leaf) else leaf.dtype.name, list(leaf.shape)]
             for name, leaf in schema.leaves.items()
         },
     }
 
 
-def rebuild(description: dict[str, Any]) -> Schema:
+def rebuild(description: dict[str, Any], fix: str) -> Schema:
     leaves = iter(description["leaves"].values())
 
     def build(node: Any, field: str) -> PyTree:
@@ -54,8 +56,8 @@ def rebuild(description: dict[str, Any]) -> Schema:
         ((kind, children),) = node.items()
         if kind == "class":
             raise ValueError(
-                f"The save's {field} holds the class {children}, which only your program can "
-                "rebuild. Pass load the example that you gave to init."
+                f"The save's {field} contains the class {children}, which only your program can "
+                f"rebuild. {fix}"
             )
         if kind == "dict":
             return {key: build(child, field) for key, child in children}
@@ -66,9 +68,48 @@ def rebuild(description: dict[str, Any]) -> Schema:
     return Schema.of(fields["extras"] if description["plain"] else Step(**fields, **flags))
 
 
+class Undescribed(str):
+    """The `repr` of an option that holds a function, an array or a class of the user's."""
+
+
+def describe_options(buffer: Any) -> dict[str, Any]:
+    """Describes the options of a `Buffer` that are not defaults, other than its capacity."""
+
+    def of(value: Any) -> Any:
+        if isinstance(value, Config) and type(value).__module__.startswith("jaxreplay."):
+            arguments = {name: of(getattr(value, name)) for name in changed_fields(value)}
+            return {"class": type(value).__name__, "arguments": arguments}
+        if type(value) is tuple:
+            return [of(x) for x in value]
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        raise TypeError
+
+    described = {}
+    for name in changed_fields(buffer)[1:]:
+        try:
+            described[name] = of(getattr(buffer, name))
+        except TypeError:
+            described[name] = {"repr": without_addresses(repr(getattr(buffer, name)))}
+    return described
+
+
+def rebuild_option(classes: Mapping[str, Any], node: Any) -> Any:
+    """Undoes `describe_options` for one option, using only this package's public `classes`."""
+    if isinstance(node, list):
+        return tuple(rebuild_option(classes, x) for x in node)
+    if not isinstance(node, dict):
+        return node
+    kind = classes.get(node.get("class", ""))
+    if not (isinstance(kind, type) and issubclass(kind, Config)):
+        return Undescribed(node.get("repr", node))
+    return kind(**{name: rebuild_option(classes, x) for name, x in node["arguments"].items()})
+
+
 def difference(saved: dict[str, Any], schema: Schema, source: str = "the save") -> str | None:
-    """The first leaf in which a save differs from `schema`, in words."""
-    theirs, ours = saved["leaves"], describe(schema)["leaves"]
+    """Describes the first leaf in which `saved` differs from `schema`, if there is one."""
+    theirs = saved["leaves"]
+    ours = describe(schema)["leaves"]
     for name in theirs | ours:
         if theirs.get(name) != ours.get(name):
             was, now = (
@@ -84,12 +125,12 @@ def _is_standard(dtype: Any) -> bool:
 
 
 def to_tensor(x: Any) -> np.ndarray:
-    """Keys become their data, and dtypes that NumPy lacks become bytes on a last axis."""
+    """Converts PRNG keys to their data, and nonstandard dtypes to bytes on a last axis."""
     x = np.asarray(jax.random.key_data(x) if is_key(x) else x)
     return x if _is_standard(x.dtype) else np.ascontiguousarray(x)[..., None].view(np.uint8)
 
 
 def from_tensor(x: np.ndarray, leaf: Leaf) -> Any:
     if is_key(leaf):
-        return jax.random.wrap_key_data(jnp.asarray(x), impl=_impl(leaf))
+        return jax.random.wrap_key_data(jnp.asarray(x), impl=key_impl(leaf))
     return x if _is_standard(leaf.dtype) else x.view(leaf.dtype)[..., 0]

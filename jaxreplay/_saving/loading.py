@@ -1,8 +1,11 @@
-"""`load`."""
+"""`load`: rebuilds a state from a save, one chunk at a time."""
 
 import contextlib
 import functools
+import itertools
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,17 +14,18 @@ import numpy as np
 
 from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
-from jaxreplay._core import snapshot
-from jaxreplay._core.state import State
-from jaxreplay._parts import Saved
-from jaxreplay._saving import cuts, description, shards
-from jaxreplay._saving.chunk import Chunk, Tensors, same_rows
-from jaxreplay._saving.folder import Folder
-from jaxreplay._saving.saved import Save
+from jaxreplay._executor import Executor
+from jaxreplay._external.offload import OffloadedLeaves
+from jaxreplay._methods import executor_of
+from jaxreplay._ops import snapshot
+from jaxreplay._saving import chunks, description, shards
+from jaxreplay._saving.chunks import Chunk, Source, Tensors
+from jaxreplay._saving.folder import Checkpoint, Folder
 from jaxreplay._schema import Schema
-from jaxreplay._sharded.buffer import ShardedBuffer
-from jaxreplay._step import PyTree, StepId
-from jaxreplay._store import Layout
+from jaxreplay._sharded import ShardedBuffer
+from jaxreplay._state import State
+from jaxreplay._step import PyTree, Step, StepId
+from jaxreplay._store import Layout, stacked_schema
 
 _ATTEMPTS = 20
 
@@ -43,7 +47,7 @@ def load(
     Args:
         path: The save's folder, as a local path or a URL that fsspec serves.
         buffer: The buffer that the state is for.
-        example: As for `Buffer.init`. Needed only if steps hold pytree classes of your own. If
+        example: As for `Buffer.init`. Needed only if steps contain pytree classes of your own. If
             given, the save must match it.
         progress: Shows a progress bar.
 
@@ -57,7 +61,7 @@ def load(
         [11, 12]
     """
     given = None if example is None else Schema.of(example)
-    return load_with_notes(path, buffer, given, progress)[0]
+    return load_with_notes(path, buffer, given, progress)[0].state
 
 
 def load_with_notes(
@@ -65,104 +69,177 @@ def load_with_notes(
     buffer: Buffer | ShardedBuffer,
     given: Schema | None,
     progress: bool,
-) -> tuple[State, dict[str, Any]]:
+    known: set[str] | None = None,
+    external: OffloadedLeaves | None = None,
+) -> tuple[Source, dict[str, Any]]:
+    """Returns the steps and the manifest's notes, and adds the save to the run's `known` saves.
+
+    The leaves that `external` has go to an empty one like it.
+    """
     _arguments.boolean("progress", progress)
-    folder, leads = Folder(path), shards.leads(buffer)
-    found: list[tuple[State, dict[str, Any]]] = []
+    executor = executor_of(buffer)
+    folder = Folder(path)
+    known = shards.known_saves(buffer) if known is None else known
+    found: list[tuple[Source, dict[str, Any]]] = []
 
     def attempt() -> str | None:
-        """Loads, and says which save it was; or `None`, if a newer one took its files away."""
-        saved = Save(folder)
+        """Loads and returns the save's checksum, or `None` if a newer save removed its files."""
+        saved = Checkpoint(folder)
         try:
-            found.append((_state(saved, buffer, given, progress), saved.manifest["notes"]))
+            outside = external.emptied() if external else None
+            state = _load_state(saved, executor, given, progress, outside)
+            found.append((Source(state, outside), saved.manifest["notes"]))
         except FileNotFoundError:
             if folder.has_manifest(saved.manifest):
                 raise
             return None
         return saved.manifest["sha256"]
 
-    def hold_savers_back() -> None:
-        if leads and folder.storage.is_writable():
+    def lock_out_saves() -> None:
+        if shards.is_leader(executor) and folder.storage.is_writable():
             locks.enter_context(folder.storage.lock())
 
-    # NaN and infinity are data here: a return that is not known yet is NaN.
+    # NaN and infinity are valid data: a return that is not yet known is NaN.
     with jax.debug_nans(False), jax.debug_infs(False), contextlib.ExitStack() as locks:
         for number in range(_ATTEMPTS):
-            if number == 1:  # Only now, so that a load as a rule writes nothing and stops nobody.
-                shards.everywhere(buffer, hold_savers_back)
-            loaded = set(shards.everywhere(buffer, attempt))
+            if number == 1:  # Lock only on a retry, so that most loads write and block nothing.
+                shards.all_gather(executor, lock_out_saves)
+            loaded = set(shards.all_gather(executor, attempt))
             if len(loaded) == 1 and None not in loaded:
+                known.update(loaded)
                 return found[0]
             found.clear()
     raise RuntimeError(
-        f"In {_ATTEMPTS} attempts, the save in {folder.name} never stayed the same for a whole "
-        "load. Pause the run that saves there, and give all processes a folder that they share."
+        f"The save in {folder.name} changed during each of {_ATTEMPTS} attempts to load it. "
+        "Pause the run that saves there, and give all processes a folder that they share."
     )
 
 
-def _state(
-    saved: Save, buffer: Buffer | ShardedBuffer, given: Schema | None, progress: bool
+def _load_state(
+    saved: Checkpoint,
+    executor: Executor,
+    given: Schema | None,
+    progress: bool,
+    external: OffloadedLeaves | None,
 ) -> State:
-    (local, devices), path = shards.local_buffer(buffer), saved.folder.name
-    if given is None:
-        given = description.rebuild(saved.manifest["schema"])
-        given = local.frames._given(given) if local.frames else given
-    layout = local._layout_for(given)
+    path = saved.folder.name
+    frames = executor.spec.frames
+    fix = "Pass load the example that you gave to init."
+    given = given or stacked_schema(frames, description.rebuild(saved.manifest["schema"], fix))
+    layout = executor.spec.layout_for(given)
     if leaf := description.difference(saved.manifest["schema"], layout.schema):
         raise ValueError(f"The save in {path} has another schema: {leaf}. Use the saved example.")
-    if (num_envs := saved.manifest["num_envs"]) != layout.ring.num_envs * devices:
+    if (num_envs := saved.manifest["num_envs"]) != layout.ring.num_envs * executor.devices:
         raise ValueError(
             f"The save in {path} has {num_envs} envs. Use Buffer(num_envs={num_envs})."
         )
-    build = functools.partial(_shard, saved, local, layout, devices, progress)
-    return shards.join(buffer, build)
+    if frames and frames.stacked_input and not (frames.pad or _has_stacks(saved, layout)):
+        warnings.warn(
+            f"The save in {path} has single frames, and not the stacks that opened its episodes. "
+            "Each is taken to continue the stack before it, unless next_obs shows a reset.",
+            stacklevel=5,
+        )
+    return shards.join(
+        executor, functools.partial(_load_shard, saved, executor, layout, progress, external)
+    )
 
 
-def _shard(
-    saved: Save, buffer: Buffer, layout: Layout, devices: int, progress: bool, position: int
+def _has_stacks(saved: Checkpoint, layout: Layout) -> bool:
+    is_deep = not layout.frames or saved.manifest.get("stack", 1) >= layout.frames.width
+    return is_deep and set(shards.stacked_leaves(layout)) <= set(saved.manifest.get("stacked", ()))
+
+
+def _load_shard(
+    saved: Checkpoint,
+    executor: Executor,
+    layout: Layout,
+    progress: bool,
+    external: OffloadedLeaves | None,
+    position: int,
 ) -> State:
-    ring, length = layout.ring, saved.manifest["chunk_length"]
+    spec = executor.spec
+    ring = layout.ring
+    length = saved.manifest["chunk_length"]
     envs = slice(position * ring.num_envs, (position + 1) * ring.num_envs)
     counters = {name: x[envs] for name, x in saved.gathered("env/").items()}
     first = counters["added"] - np.minimum(counters["size"], ring.capacity)
     lag = saved.aligned_lag[envs]
-    chunks = list(cuts.chunks_of(envs.start, first, counters["added"], lag, length).values())
-    chain = _Chain(ring.num_envs) if layout.shares_frames else None
+    wanted = list(chunks.split_steps(envs.start, first, counters["added"], lag, length).values())
 
-    state = snapshot.start(layout, buffer._parts, counters, first)
-    for chunk in shards.shown(chunks, "load", progress):
-        tensors = _block(saved, "steps", chunk)
-        if chain:
-            chain.check(chunk, tensors)
-        if saved.manifest["return_to_go"] != buffer.return_to_go:
+    earlier = _earlier_steps(layout, counters)
+    if external and earlier:
+        earlier = _offloaded(external, earlier, earlier["count"])
+    stored = spec.layout_for(Schema.of(external.example)) if external else layout
+    state = snapshot.start(stored, spec.parts, counters, first, earlier)
+    previous = None
+    for chunk in chunks.with_progress_bar(wanted, "load", progress):
+        tensors = _read_block(saved, "steps", chunk)
+        if saved.manifest["return_to_go"] != spec.return_to_go:
             tensors.pop("return_to_go", None)
+        if not _has_stacks(saved, layout):
+            tensors = {name: x for name, x in tensors.items() if not name.startswith("back")}
         block = _fields(layout.schema, tensors)
-        state = snapshot.append(buffer._parts, state, block, chunk.count.astype(np.int32))
-        jax.block_until_ready(state)  # Or blocks would pile up in memory, waiting for their turn.
+        count = chunk.count.astype(np.int32)
+        if layout.frames and layout.frames.option.stacked_input:
+            block, previous = snapshot.with_stacks(layout, previous, block, count)
+        block = _offloaded(external, block, count) if external else block
+        state = snapshot.append(spec.parts, state, block, count)
+        jax.block_until_ready(state)  # Otherwise queued blocks would accumulate in memory.
 
-    def blocks(kind: str | None) -> Iterator[tuple[StepId, np.ndarray, Tensors]]:
+    def masses(from_save: bool) -> Iterator[tuple[StepId, np.ndarray, np.ndarray]]:
         t, env = np.indices((length, ring.num_envs), np.int32)
-        for chunk in chunks:
+        for chunk in wanted:
+            mass = np.full(t.shape, -1, np.float32)
+            if from_save:
+                mass = _read_block(saved, "priorities", chunk)["priority"]
+            if saved.manifest["version"] < 3:  # It has 0 for steps that are not anchors.
+                mass = np.where(mass > 0, mass, np.float32(-1))
             id = StepId(env, (chunk.start + t).astype(np.uint32))
-            yield id, t < chunk.count, _block(saved, kind, chunk) if kind else {}
+            yield jax.tree.map(np.ravel, (id, t < chunk.count, mass))
 
-    # A shard takes over its own totals; if the shards have changed, the first takes them all.
-    totals, mine = saved.gathered("all/"), slice(position, position + 1)
+    # Each shard restores its own totals. If the number of shards differs, the first gets them all.
+    totals = saved.gathered("all/")
     largest = {name: x.max(0, keepdims=True) for name, x in totals.items()}
-    for name, x in totals.items():
-        totals[name] = (
-            x[mine] if len(saved.shards) == devices else np.zeros_like(x) if position else x
-        )
-    same = saved.manifest.get("anchors") == shards.anchors_of(buffer)
-    rest = Saved(saved.manifest, counters, totals, largest, same, blocks)
-    return snapshot.finish(buffer._parts, state, rest)
+    if len(saved.shards) == executor.devices:
+        totals = {name: x[position : position + 1] for name, x in totals.items()}
+    elif position > 0:
+        totals = {name: np.zeros_like(x) for name, x in totals.items()}
+    same_anchors = saved.manifest.get("anchors") == shards.anchors_of(spec)
+    about = saved.manifest["alpha"], same_anchors, _has_stacks(saved, layout)
+    rest = snapshot.Saved(counters, totals, largest, *about, masses)
+    return snapshot.finish(spec.parts, state, rest, envs.start)
 
 
-def _block(saved: Save, kind: str, wanted: Chunk) -> Tensors:
-    """The steps of `wanted` as `[T, E, ...]` tensors, each env's from row 0."""
+def _offloaded(external: OffloadedLeaves, block: dict[str, Any], count: Any) -> dict[str, Any]:
+    """Writes the external leaves of each env's first `count` steps, and puts in references."""
+    steps = Step(**{name: block.get(name) for name in Step._fields})
+    mask = np.arange(len(block["timestep"]))[:, None] < count
+    prepared = external.prepare(steps, mask, np.arange(len(count)), mask.shape)
+    prepared.write()
+    prepared.advance()
+    return block | {name: x for name, x in prepared.steps._asdict().items() if name in block}
+
+
+def _earlier_steps(layout: Layout, counters: Tensors) -> dict[str, Any] | None:
+    """The `[T, E]` evicted steps whose frames the oldest stacks need, if the save has any."""
+    if not (layout.history and "earlier:timestep" in counters and counters["earlier"].any()):
+        return None
+    tensors = {
+        n.removeprefix("earlier:"): x for n, x in counters.items() if n.startswith("earlier:")
+    }
+    timestep = tensors.pop("timestep")
+    block = _fields(layout.schema, {name: x.swapaxes(0, 1) for name, x in tensors.items()})
+    t = np.arange(len(jax.tree.leaves(block)[0]), dtype=np.int32)[:, None]
+    count = np.where(counters["size"] > layout.ring.capacity, 0, counters["earlier"])
+    return block | {"timestep": timestep + t, "count": count.astype(np.int32)}
+
+
+def _read_block(saved: Checkpoint, kind: str, wanted: Chunk) -> Tensors:
+    """Returns the steps of `wanted` as `[T, E, ...]` tensors. Each env starts at row 0."""
     env, number = wanted.ids
     column = env - wanted.first_env
-    row, block = number - wanted.start[column], {}
+    row = number - wanted.start[column]
+    block = {}
     for entry in saved.entries(kind, wanted):
         chunk = saved.chunk(entry)
         source = chunk.rows(env, number)
@@ -175,37 +252,17 @@ def _block(saved: Save, kind: str, wanted: Chunk) -> Tensors:
     return block
 
 
-class _Chain:
-    """Follows the blocks, to see that inside an episode each `next_obs` is the next `obs`."""
-
-    def __init__(self, num_envs: int) -> None:
-        self._goes_on = np.zeros(num_envs, bool)
-        self._next_obs: Tensors = {}
-
-    def check(self, chunk: Chunk, block: Tensors) -> None:
-        ended = block["terminated"] | block["truncated"]
-        goes_on = np.concatenate([self._goes_on[None], ~ended[:-1]])
-        goes_on &= np.arange(len(ended))[:, None] < chunk.count[None]
-        (env,) = np.nonzero(chunk.count)
-        last = chunk.count[env] - 1
-        self._goes_on[env] = ~ended[last, env]
-        for name in [name for name in block if name.startswith("next_obs")]:
-            obs, next_obs = block[name.removeprefix("next_")], block[name]
-            carried = self._next_obs.setdefault(name, np.zeros_like(obs[0]))
-            pairs = (carried[None], obs[:1]), (next_obs[:-1], obs[1:])
-            same = np.concatenate([same_rows(*pair, axes=2) for pair in pairs])
-            for t, e in np.argwhere(goes_on & ~same):
-                raise ValueError(
-                    f"In the save, next_obs of step {chunk.start[e] + t - 1} of env "
-                    f"{chunk.first_env + e} is not the next step's obs, so Frames would lose one "
-                    "of them. Load it without frames."
-                )
-            carried[env] = next_obs[last, env]
-
-
 def _fields(schema: Schema, tensors: Tensors) -> dict[str, Any]:
+    """Gathers the tensors of each field, and of its older frames, into a pytree."""
+    prefixes = {match[0] for name in tensors if (match := re.match(r"back\d+:", name))}
     fields = {}
-    for name, field in schema.recorded:
-        leaves = [tensors.pop(leaf) for leaf in schema.names(name)]
-        fields[name] = field.treedef.unflatten(map(description.from_tensor, leaves, field.leaves))
+    for prefix, (name, field) in itertools.product(("", *prefixes), schema.recorded):
+        names = schema.names(prefix + name)
+        if any(x in tensors for x in names) or not names:
+            pairs = zip(names, field.leaves, strict=True)
+            leaves = [
+                description.from_tensor(tensors.pop(x), leaf) if x in tensors else None
+                for x, leaf in pairs
+            ]
+            fields[prefix + name] = field.treedef.unflatten(leaves)
     return fields | tensors

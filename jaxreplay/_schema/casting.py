@@ -14,6 +14,13 @@ from jaxreplay._xla import is_key
 
 Shape = tuple[int, ...]
 
+_PAD = (
+    "Every step has the same shapes. Pad data whose size varies, such as a graph's nodes and "
+    "edges, to its largest size, and store its true size or a mask beside it."
+)
+_IN_SECONDS = " Give a time as a number, such as x / np.timedelta64(1, 's') for a duration."
+_FIXES = {"m": _IN_SECONDS, "M": _IN_SECONDS, "O": f" {_PAD}"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
@@ -39,6 +46,8 @@ class Leaf:
 def _kind(dtype: Any) -> str:
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return "key"
+    if dtype.kind == "m":  # NumPy counts timedelta64 among the integers.
+        return "other"
     kinds = {"bool": np.bool_, "int": np.integer, "float": np.floating, "complex": np.inexact}
     return next((name for name, base in kinds.items() if jnp.issubdtype(dtype, base)), "other")
 
@@ -54,14 +63,21 @@ def _as_array(name: str, value: Any) -> tuple[Any, bool]:
     if isinstance(value, jax.Array):
         return value, not is_key(value) and jax.typeof(value).weak_type
     parts = jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]
+    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        raise TypeError(
+            f"{name} is a NumPy masked array, whose mask would be lost. Give x.filled(0), and "
+            "store x.mask as another leaf if you need it."
+        )
     try:
         traced = any(isinstance(part, jax.core.Tracer) for part in parts)
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+        problem = f"{name} is not a rectangular array of numbers: {error}"
+        raise ValueError(f"{problem} {_PAD}") from None
     if _kind(array.dtype) == "other":
         got = "None" if value is None else f"{type(value).__name__} ({array.dtype})"
-        raise TypeError(f"{name} must be an array or a number that fits one, got {got}.")
+        fix = _FIXES.get(array.dtype.kind, "") if array.ndim or array.dtype != object else ""
+        raise TypeError(f"{name} must be an array or a number that fits one, got {got}.{fix}")
     return array, all(type(part) in (bool, int, float, complex) for part in parts)
 
 
@@ -71,7 +87,8 @@ def leaf_of(name: str, example: Any) -> Leaf:
         example, _ = _as_array(name, example)
     if is_key(example):
         return Leaf(tuple(example.shape), example.dtype)
-    kind, dtype = _kind(example.dtype), np.dtype(example.dtype).newbyteorder("=")
+    kind = _kind(example.dtype)
+    dtype = np.dtype(example.dtype).newbyteorder("=")
     info: Any = {"int": jnp.iinfo, "float": jnp.finfo}.get(kind)
     if kind == "other" or (info and info(dtype).bits not in (8, 16, 32, 64)):
         raise TypeError(f"{name} has dtype {dtype}, which cannot be stored. Use 8 to 64 bits.")
@@ -88,7 +105,9 @@ def _known(array: Any) -> np.ndarray | None:
 def _check_shape(name: str, array: Any, leading: Shape, shape: Shape) -> None:
     if array.shape == leading + shape:
         return
-    if not leading:
+    if array.ndim == len(leading + shape) and array.shape[: len(leading)] == leading:
+        fix = _PAD
+    elif not leading:
         fix = "Give one value, with no leading axis."
         if array.shape[1:] == shape:
             fix += " For a batch of envs, give the Buffer num_envs; for many steps, use extend."

@@ -3,16 +3,20 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxreplay import _arguments
 from jaxreplay._schema.casting import Leaf, Shape, cast, cast_flag, flag_array, is_float, leaf_of
 from jaxreplay._step import PyTree, Step
 
 FLAGS = ("terminated", "truncated", "first")
+MAX_LEAVES = 1024
+MAX_DEPTH = 64
 
 
 def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
@@ -26,13 +30,13 @@ def _children(tree: PyTree) -> tuple[dict[str, PyTree], Any]:
     return {_names(path)[0]: child for path, child in found if path}, treedef
 
 
-def field_names(tree: PyTree) -> list[str]:
-    return [name for name, child in _children(tree)[0].items() if child is not None]
-
-
-def only_fields(tree: PyTree, names: frozenset[str]) -> PyTree:
-    """`tree` with `None` for its other fields."""
+def only_fields(tree: PyTree, names: frozenset[str], what: str) -> PyTree:
+    """`tree` with `None` for its other fields. `what` names it in errors."""
     children, treedef = _children(tree)
+    if not (known := tuple(name for name, child in children.items() if child is not None)):
+        raise ValueError(f"{what} is one array, which has no fields. Leave fields out.")
+    for name in sorted(names):
+        _arguments.choice("Each of fields", name, known)
     return treedef.unflatten(child if name in names else None for name, child in children.items())
 
 
@@ -65,6 +69,23 @@ class Field:
     def suffixes(self) -> list[str]:
         """The paths as messages show them, such as `['x']`."""
         return [keystr(path) for path in self.paths]
+
+    @property
+    def slash_paths(self) -> list[str]:
+        """The paths as users write them, such as `sensors/depth`."""
+        return ["/".join(_names(path)) for path in self.paths]
+
+    def under(self, argument: str, paths: tuple[str, ...]) -> list[bool]:
+        """For each leaf of `obs`, whether it is at or below one of the paths in an argument."""
+        for path in paths:
+            if not any(f"{x}/".startswith(f"{path}/") for x in self.slash_paths):
+                known = (
+                    ", ".join(map(repr, filter(None, self.slash_paths))) or "none: it is one array"
+                )
+                raise ValueError(
+                    f"{argument} has {path!r}, which is not in obs. Its paths are {known}."
+                )
+        return [f"{x}/".startswith(tuple(f"{path}/" for path in paths)) for x in self.slash_paths]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Field, (self.treedef, self.leaves)
@@ -112,9 +133,38 @@ class Field:
         )
 
 
+def _refuse_mapping(name: str, reward: Any) -> None:
+    if isinstance(reward, Mapping):
+        raise TypeError(
+            f"{name} is a dict, but it must be one array, so that it can be summed. Stack the "
+            "values on a last axis, with an entry for each agent or objective, or give their sum "
+            "and keep the dict in extras."
+        )
+
+
+def check_limits(example: PyTree) -> None:
+    """Refuses an example that is nested too deeply, or that would take too long to compile."""
+    found = jax.tree.leaves_with_path(
+        example, lambda path, _: len(path) > MAX_DEPTH, is_leaf_takes_path=True
+    )
+    for path, _ in found:
+        if len(path) > MAX_DEPTH:
+            raise ValueError(
+                f"example{keystr(path[:3])}... is nested more than {MAX_DEPTH} levels deep, which "
+                "is the limit. Flatten it."
+            )
+    if len(found) > MAX_LEAVES:
+        raise ValueError(
+            f"example has {len(found):,} leaves, and the limit is {MAX_LEAVES:,}, since each takes "
+            "time to compile. Stack leaves of one dtype into arrays. A Python list counts as a "
+            "leaf for each number: give it as np.array(...)."
+        )
+
+
 def _field(name: str, example: Any) -> Field:
     if name not in ("reward", "continuation"):
         return Field.of(f"example.{name}", example)
+    _refuse_mapping(f"example.{name}", example)
     leaf = leaf_of(f"example.{name}", example)
     if leaf.dtype.kind == "c":
         raise TypeError(f"example.{name} must be real, got {leaf}.")
@@ -133,7 +183,7 @@ class Schema:
     def of(example: PyTree) -> "Schema":
         plain = not isinstance(example, Step)
         if not jax.tree.leaves(example if plain else example.obs):
-            raise ValueError(f"example{'' if plain else '.obs'} holds no array. Give one step.")
+            raise ValueError(f"example{'' if plain else '.obs'} has no array. Give one step.")
         if plain:
             return Schema((("extras", Field.of("example", example)),), (), plain=True)
         given = {name: x for name, x in example._asdict().items() if x is not None}
@@ -154,7 +204,7 @@ class Schema:
 
     @property
     def example(self) -> PyTree:
-        """What `of` makes this schema of."""
+        """An example that has this schema."""
         trees = {name: field.tree for name, field in self.recorded}
         trees |= dict.fromkeys(self.required_flags, Leaf((), np.dtype(bool)))
         trees = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), trees)
@@ -162,15 +212,23 @@ class Schema:
 
     def names(self, field: str) -> list[str]:
         """The paths of a field's leaves, such as `obs['x']`. Any other column is one leaf."""
+        prefix, colon, field = field.rpartition(":")  # As in `back1:obs`, for older frames.
         if field not in self.fields:
             return [field]
-        return [("item" if self.plain else field) + at for at in self.fields[field].suffixes]
+        name = prefix + colon + ("item" if self.plain else field)
+        return [name + at for at in self.fields[field].suffixes]
 
     @property
     def leaves(self) -> dict[str, Leaf]:
         """Every recorded leaf, by its path."""
         pairs = [zip(self.names(name), field.leaves, strict=True) for name, field in self.recorded]
         return dict(itertools.chain(*pairs))
+
+    def with_obs(self, leaves: list[Leaf]) -> "Schema":
+        """With these leaves in `obs` and `next_obs`."""
+        obs = Field(self.fields["obs"].treedef, tuple(leaves))
+        recorded = [(n, obs if n in ("obs", "next_obs") else field) for n, field in self.recorded]
+        return dataclasses.replace(self, recorded=tuple(recorded))
 
     def require(self, user: str, *names: str) -> None:
         for name in names:
@@ -199,6 +257,8 @@ class Schema:
             elif key in FLAGS:
                 checked[key] = cast_flag(f"{name}.{key}", value, leading)
             elif key in fields:
+                if key in ("reward", "continuation"):
+                    _refuse_mapping(f"{name}.{key}", value)
                 checked[key] = fields[key].check(f"{name}.{key}", value, leading)
             else:
                 raise ValueError(

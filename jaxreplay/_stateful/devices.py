@@ -9,8 +9,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
-def whole(place: Any) -> Any:
-    """The same devices, each with all of an array."""
+def replicated(place: Any) -> Any:
+    """Returns a placement on the same devices, with a whole copy of an array on each."""
     return NamedSharding(place.mesh, PartitionSpec()) if isinstance(place, NamedSharding) else place
 
 
@@ -30,12 +30,13 @@ class _Pickler(pickle.Pickler):
 
 
 def _device(platform: str, index: int) -> jax.Device:
+    """Pickles refer to this function by its module and name, so neither may change."""
     return jax.local_devices(backend=platform)[index]
 
 
 @dataclasses.dataclass
 class Portable:
-    """Pickles as its `value`, in which each device stands for that of its position."""
+    """Pickles as `value`, with each device replaced by its platform and local index."""
 
     value: Any
 

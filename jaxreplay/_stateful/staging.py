@@ -4,104 +4,115 @@ import dataclasses
 import functools
 import itertools
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxreplay._schema import FLAGS, Leaf, Schema, cast
-from jaxreplay._stateful.owner import refuse_tracing
 from jaxreplay._step import Step
 from jaxreplay._store import leaf_from_bits
 from jaxreplay._xla import is_key
 
-_MOST_STEPS, _MOST_BYTES = 64, 2**18
+_MAX_STEPS = 64
+_MAX_BYTES = 2**18
 
 HEADER = 3
-"""The words before the steps: how many wait, and a key."""
+"""The words before the steps: one for the number of steps, and two for a key."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """Lays one add, for all envs, into words: a cell for each leaf of the step, and the mask."""
+    """Packs one add into uint32 words: a cell for each leaf of the step, and one for the mask.
+
+    If the add `is_partial`, it has only some of the buffer's envs, and a last cell for their ids.
+    """
 
     schema: Schema
     envs: tuple[int, ...]
+    is_partial: bool = False
 
     @functools.cached_property
-    def tree(self) -> tuple[Step, Leaf]:
-        fields, flag = {name: f.tree for name, f in self.schema.recorded}, Leaf((), np.dtype(bool))
-        one = Step(**{"obs": None} | fields | dict.fromkeys(FLAGS, flag)), flag
+    def tree(self) -> tuple[Step, Leaf, Leaf | None]:
+        fields = {name: field.tree for name, field in self.schema.recorded}
+        flag = Leaf((), np.dtype(bool))
+        ids = Leaf((), np.dtype(np.int32)) if self.is_partial else None
+        one = Step(**{"obs": None} | fields | dict.fromkeys(FLAGS, flag)), flag, ids
         return jax.tree.map(lambda leaf: Leaf(self.envs + leaf.shape, leaf.dtype), one)
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        """The words of each cell."""
+        """The number of words in each cell."""
         return [-(-leaf.nbytes // 8) * 2 for leaf in jax.tree.leaves(self.tree)]
 
-    def unpack(self, words: Array, cuts: bool) -> tuple[Step, Array]:
-        """The step and its mask. Unless `cuts`, no step has `first`, and none is looked for."""
+    def unpack(self, words: Array, has_first: bool) -> tuple[Step, Array, Array | None]:
+        """Returns the step, mask and envs. Without `has_first`, `add` has less to do."""
         cells = (words[None, a:b] for a, b in itertools.pairwise(np.cumsum([0, *self.sizes])))
-        step, mask = jax.tree.map(lambda leaf: leaf_from_bits(next(cells), leaf, ()), self.tree)
-        return step if cuts else step.replace(first=None), mask
+        step, *rest = jax.tree.map(lambda leaf: leaf_from_bits(next(cells), leaf, ()), self.tree)
+        return step if has_first else step.replace(first=None), *rest
+
+
+class Staged(NamedTuple):
+    """One add that waits for the next compiled call, as the bytes of its cells."""
+
+    staging: "Staging"
+    cells: list[bytes]
 
 
 class Staging:
-    """The steps that wait for the next compiled call, each as the bytes of its cells.
-
-    A step joins them by one `append`, which no thread or signal can cut in two.
-    """
+    """Converts adds of one `Packing` to bytes, and those to the words of a call."""
 
     def __init__(self, packing: Packing) -> None:
-        self.packing, self.cuts, self.waiting = packing, False, list[list[bytes]]()
+        self.packing = packing
+        self.has_first = False  # Whether any step so far has had `first`.
         self._leaves = jax.tree.leaves(packing.tree)
         self._structure: Any = jax.tree.structure(packing.tree)
         self._bytes = 4 * sum(packing.sizes)
-        self.room = max(1, min(_MOST_STEPS, _MOST_BYTES // self._bytes))
+        self.capacity = max(1, min(_MAX_STEPS, _MAX_BYTES // self._bytes))
         self._blank = [bytes(4 * size) for size in packing.sizes]
-        self._blank[-1] = b"\1" * len(self._blank[-1])  # Only the mask is true.
-        self._forms: dict[Any, list[tuple[int, Leaf]]] = {}
+        mask = -1 - packing.is_partial
+        self._blank[mask] = b"\1" * len(self._blank[mask])  # Only the mask is true.
+        self._known_structures: dict[Any, list[tuple[int, Leaf]]] = {}
 
-    def put_plain(self, step: Any, mask: Any) -> bool:
-        """Stages a step of a form that `cells` has seen, if it is made of NumPy values that fit.
+    def try_pack(self, step: Any, mask: Any, envs: np.ndarray | None = None) -> Staged | None:
+        """Fast path: packs a step of valid NumPy values whose structure `pack` has seen.
 
-        It raises no error, and needs neither the lock nor signals held back, which a Python loop
-        would pay for at each add.
+        Returns `None` for any other step. It raises no error, takes no lock and defers no signal.
         """
-        values, form = jax.tree_util.tree_flatten((step, mask))
-        if (places := self._forms.get(form)) is None:
-            return False
+        values, structure = jax.tree_util.tree_flatten((step, mask, envs))
+        if (places := self._known_structures.get(structure)) is None:
+            return None
         cells = self._blank.copy()
         for x, (at, leaf) in zip(values, places, strict=True):
             if not (type(x) is np.ndarray and x.dtype == leaf.dtype and x.shape == leaf.shape):
                 if not (type(x) in (np.ndarray, bool, int, float) or isinstance(x, np.generic)):
-                    return False
+                    return None
                 try:
                     x = cast("", x, (), leaf)
                 except (TypeError, ValueError):
-                    return False
+                    return None
             cells[at] = x.tobytes().ljust(len(cells[at]), b"\0")
-        self.waiting.append(cells)
-        return True
+        return Staged(self, cells)
 
-    def cells(self, step: Step, mask: Any, envs: Any) -> list[bytes]:
-        """Those of a checked step for `envs`, an index into the env axis."""
-        leaves, given = self._leaves, self._structure.flatten_up_to((step, mask))
-        self.cuts |= step.first is not None
-        form = jax.tree.structure((step.extras if self.packing.schema.plain else step, mask))
-        self._forms[form] = [(at, leaf) for at, leaf in enumerate(leaves) if given[at] is not None]
+    def pack(self, step: Step, mask: Any, envs: np.ndarray | None = None) -> Staged:
+        """Packs a validated step."""
+        given = self._structure.flatten_up_to((step, mask, envs))
+        self.has_first |= step.first is not None
+        structure = jax.tree.structure(
+            (step.extras if self.packing.schema.plain else step, mask, envs)
+        )
+        places = [(at, leaf) for at, leaf in enumerate(self._leaves) if given[at] is not None]
+        self._known_structures[structure] = places
         cells = self._blank.copy()
-        for at, x in enumerate((*given[:-1], np.True_ if mask is None else mask)):
-            if x is not None:
-                words = np.asarray(refuse_tracing(jax.random.key_data(x) if is_key(x) else x))
-                whole = np.zeros(leaves[at].shape + words.shape[x.ndim :], words.dtype)
-                whole[envs] = words
-                cells[at] = whole.tobytes().ljust(len(cells[at]), b"\0")
-        return cells
+        for at, _ in places:
+            words = np.asarray(jax.random.key_data(x) if is_key(x := given[at]) else x)
+            cells[at] = words.tobytes().ljust(len(cells[at]), b"\0")
+        return Staged(self, cells)
 
-    def words(self, steps: int, key: tuple[int, int]) -> np.ndarray:
-        """The oldest `steps`, with room for one or for the most, so that few programs compile."""
-        spare = bytes(self._bytes * ((1 if steps < 2 else self.room) - steps))
-        cells = itertools.chain.from_iterable(self.waiting[:steps])
-        return np.frombuffer(b"".join([struct.pack("3I", steps, *key), *cells, spare]), np.uint32)
+    def words(self, adds: list[Staged], key: tuple[int, int]) -> np.ndarray:
+        """Packs `adds`, padded to 1 or to `capacity` so that two shapes compile."""
+        padding = bytes(self._bytes * ((1 if len(adds) < 2 else self.capacity) - len(adds)))
+        cells = itertools.chain.from_iterable(add.cells for add in adds)
+        header = struct.pack("3I", len(adds), *key)
+        return np.frombuffer(b"".join([header, *cells, padding]), np.uint32)

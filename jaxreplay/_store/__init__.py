@@ -1,10 +1,18 @@
-"""Where a step is, whether it is still there, and where its episode begins and ends."""
+"""Where a step is, whether it is still stored, and which steps are anchors."""
 
-from jaxreplay._store.anchors import Anchors, Change, EnvAndAge, change, oldest_position, refresh
+from jaxreplay._store.anchors import AnchorIndex, Change, EnvAndAge, update_spans
 from jaxreplay._store.bits import leaf_from_bits, pack, unpack
 from jaxreplay._store.episodes import Progress
-from jaxreplay._store.layout import Layout
+from jaxreplay._store.frames import (
+    FrameLayout,
+    Frames,
+    history_of,
+    single_frame_schema,
+    stacked_schema,
+)
+from jaxreplay._store.layout import REVISION, Layout
+from jaxreplay._store.masses import LARGEST_MASS, SMALLEST_MASS, Masses
 from jaxreplay._store.ring import Cursor, Ring
-from jaxreplay._store.rule import WHOLE_EPISODES, Rule, has_holes
-from jaxreplay._store.store import GOES_ON, Store, flags_of
-from jaxreplay._store.table import Columns, Sheets
+from jaxreplay._store.rule import WHOLE_EPISODES, Rule
+from jaxreplay._store.store import CONTINUES, Store, flags_of
+from jaxreplay._store.table import BackingArrays, Columns

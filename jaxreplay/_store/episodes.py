@@ -48,7 +48,8 @@ class Progress(NamedTuple):
     @staticmethod
     def zeros(num_envs: int, reward: Leaf | None) -> "Progress":
         total = Total.zeros((num_envs, *(reward.shape if reward else ())), float_dtype(reward))
-        length, number = jnp.zeros(num_envs, jnp.int32), jnp.zeros(num_envs, jnp.uint32)
+        length = jnp.zeros(num_envs, jnp.int32)
+        number = jnp.zeros(num_envs, jnp.uint32)
         return Progress(length - 1, number, total, length, number, total.value, length, number)
 
     @property
@@ -73,7 +74,7 @@ class Progress(NamedTuple):
         """The three `last_` fields, once this episode has finished in the envs of `mask`."""
         return select(mask, (total.value, length, start), self[-3:])
 
-    def cut(self, mask: Array, number: Array) -> "Progress":
+    def finish(self, mask: Array, number: Array) -> "Progress":
         """Finishes the open episodes in `mask`. `number` is that of each env's next step."""
         last = self._last(mask, self.running_return, self.running_length, self.open_start)
         timestep, start = select(mask, (-1, number), (self.open_timestep, self.open_start))
@@ -81,7 +82,7 @@ class Progress(NamedTuple):
         return Progress(timestep, start, total, length, self.episodes + unsigned(mask), *last)
 
     def advance(self, reward: Array | None, ends: Array, added: Array, number: Array) -> "Progress":
-        """Takes in the first `added` of `[T, E]` steps, of which the first has `number`."""
+        """Accounts for the first `added` of `[T, E]` steps, of which the first has `number`."""
         t = iota(ends.shape)
         # The steps fall in three parts: older episodes, the last one to finish, and the open one.
         opens = jnp.where(ends, t + 1, 0).max(0)

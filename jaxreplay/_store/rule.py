@@ -11,13 +11,13 @@ from jaxreplay._config import Config
 
 
 class Rule(Config):
-    """Which of the steps held are a view's anchors. By default all are.
+    """Which of the stored steps are a view's anchors. By default all are.
 
     The buffer adds its own conditions: a full stack of frames, and with `return_to_go` or hooks
     a finished episode.
 
     Attributes:
-        before: This many earlier steps must be held too.
+        before: This many earlier steps must be stored too.
         after: And this many later ones.
         within_episode: They must be of the anchor's episode.
         stride: The anchor's timestep is a multiple of this; without `within_episode`, its number.
@@ -51,48 +51,56 @@ class Rule(Config):
     _is_pytree = False
 
     def __post_init__(self) -> None:
-        self._accept(_arguments.integer, "before", "after", "min_timestep", minimum=0)
-        self._accept(_arguments.integer, "stride")
-        self._accept(_arguments.boolean, "within_episode", "first_only", "finished_only")
-        self._accept(_arguments.boolean, "include_last", "needs_next_obs")
+        self._validate(_arguments.integer, "before", "after", "min_timestep", minimum=0)
+        self._validate(_arguments.integer, "stride")
+        self._validate(_arguments.boolean, "within_episode", "first_only", "finished_only")
+        self._validate(_arguments.boolean, "include_last", "needs_next_obs")
         if self.lookahead != "episode":
-            self._accept(_arguments.integer, "lookahead", minimum=0)
+            self._validate(_arguments.integer, "lookahead", minimum=0)
         if not self.within_episode and (self.first_only or self.min_timestep):
             raise ValueError("first_only and min_timestep need within_episode=True.")
         if self.first_only and (self.before or self.min_timestep):
             raise ValueError("No step comes before a first step. Drop before and min_timestep.")
 
 
-# An anchor is settled by its *marker*, the step `after` later: when that one is added, the anchor
-# either counts or never will. So anchors arrive in order and leave in order, and each env's can be
-# numbered by *rank*.
+# An anchor's *window end* is the step `after` later. Adding that step decides whether the anchor
+# counts. So anchors enter in order and leave in order, and each env's can be numbered by *rank*.
 
 
-def _earliest(rule: Rule) -> int:
-    """The least timestep of a marker."""
+def rule_key(rule: Rule) -> list[int]:
+    """What a resolved rule adds to `Layout.key`."""
+    numbers = [rule.before, rule.after, rule.stride, rule.min_timestep]
+    flags = [rule.first_only, rule.finished_only, rule.include_last, rule.needs_next_obs]
+    return [*numbers, rule.within_episode, *flags]
+
+
+def _earliest_end(rule: Rule) -> int:
+    """The least timestep of a window end."""
     return max(rule.before, rule.min_timestep) + rule.after if rule.within_episode else 0
 
 
-def cut_withdraws(rule: Rule) -> bool:
-    """Whether a cut can take the newest marker back."""
+def depends_on_flags(rule: Rule) -> bool:
+    """Whether `end_episodes` can invalidate the newest window."""
     return rule.needs_next_obs or not rule.include_last
 
 
-def has_holes(rule: Rule) -> bool:
-    """Whether anchors need an index. Without holes, a marker's number is its rank."""
-    return rule.first_only or cut_withdraws(rule) or rule.stride > 1 or _earliest(rule) > 0
+def has_gaps(rule: Rule) -> bool:
+    """Whether the anchors need an index. Without gaps, a window end's number is its rank."""
+    return rule.first_only or depends_on_flags(rule) or rule.stride > 1 or _earliest_end(rule) > 0
 
 
-def marks(rule: Rule, number: Array, timestep: Array, terminated: Array, truncated: Array) -> Array:
-    """Which of these steps are markers."""
-    marked = timestep == rule.after if rule.first_only else timestep >= _earliest(rule)
+def ends_window(
+    rule: Rule, number: Array, timestep: Array, terminated: Array, truncated: Array
+) -> Array:
+    """Which of these steps are the window end of an anchor."""
+    ends = timestep == rule.after if rule.first_only else timestep >= _earliest_end(rule)
     if rule.stride > 1:
-        marked &= ((timestep if rule.within_episode else number) - rule.after) % rule.stride == 0
+        ends &= ((timestep if rule.within_episode else number) - rule.after) % rule.stride == 0
     if not rule.include_last:
-        marked &= jnp.logical_not(terminated)
-    if cut_withdraws(rule):
-        marked &= jnp.logical_not(truncated)
-    return marked
+        ends &= jnp.logical_not(terminated)
+    if depends_on_flags(rule):
+        ends &= jnp.logical_not(truncated)
+    return ends
 
 
 WHOLE_EPISODES = Rule(first_only=True, finished_only=True)

@@ -1,7 +1,7 @@
-"""The steps of every env, and the writes that keep their bookkeeping right."""
+"""The steps of every env, and the writes that keep their counters right."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._arrays.indexing import count, iota, running_sum, signed, take, unsigned
-from jaxreplay._step import PyTree, Step, StepId
+from jaxreplay._step import Step, StepId
 from jaxreplay._store.episodes import Progress
+from jaxreplay._store.frames import FrameCounters
 from jaxreplay._store.layout import Layout
 from jaxreplay._store.ring import Cursor
-from jaxreplay._store.rule import cut_withdraws, has_holes, marks
-from jaxreplay._store.table import Columns, Sheets
-from jaxreplay._xla import after
+from jaxreplay._store.rule import depends_on_flags, ends_window, has_gaps
+from jaxreplay._store.table import BackingArrays, Columns
+from jaxreplay._xla import Reading, after
 
 # The values of the column `end`.
-GOES_ON, TERMINATED, TRUNCATED = 0, 1, 2
+CONTINUES, TERMINATED, TRUNCATED = range(3)
 
 
 def flags_of(end: Array) -> tuple[Array, Array]:
@@ -32,41 +33,34 @@ class Span(NamedTuple):
     count: Array  # type: ignore[assignment]
 
 
-class FrameCount(NamedTuple):
-    cursor: Cursor
-    size: Array
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """The large arrays of each table, and counters that are all `[E, ...]`.
+    """The backing arrays of each table, and counters that are all `[E, ...]`.
 
-    Beside "steps", each index has a table: a ring of the numbers of one rule's markers, by rank.
-    The steps hold the way back.
-
-    If `obs` and `next_obs` share "frames", an episode of `n` steps has `n + 1` of them. Beside each
-    stands its `owner`: the number of the first step whose `obs` is that frame or a later one. So
-    the oldest frame says which is the oldest step that is still complete.
+    The table "steps" has a row for each step, and "frames" any ring of frames. Each rule with gaps
+    has an index: a table that lists the numbers of its window ends by rank. Each step stores its
+    position in the index, for reverse lookup.
     """
 
     layout: Layout = dataclasses.field(metadata={"static": True})
-    tables: dict[str, Sheets]
+    tables: dict[str, BackingArrays]
     size: Array
     cursor: Cursor
     wraps: Array  # How often `cursor.count` has passed 2**32.
     progress: Progress
     indexes: dict[str, Cursor]
     spans: dict[str, Span]
-    frames: FrameCount | None
-    bulk: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether reads are of as many steps as there are."""
+    frames: FrameCounters | Any
+    reading: Reading | None = dataclasses.field(default=None, metadata={"static": True})
+    """How it is read, where the shape of the ids does not say."""
 
     @staticmethod
     def zeros(layout: Layout) -> "Store":
-        cursor, reward = layout.ring.start(), layout.schema.fields.get("reward")
-        # A span that takes reads of the table is kept, so that asking for it reads only counters.
-        kept = [rule for rule in layout.rules if has_holes(rule) or layout.history]
+        cursor = layout.ring.start()
+        reward = layout.schema.fields.get("reward")
+        # These spans take reads of a table to compute, so they are cached among the counters.
+        cached = [rule for rule in layout.rules if has_gaps(rule) or layout.history]
         return Store(
             layout,
             tables={name: table.zeros() for name, table in layout.tables.items()},
@@ -75,27 +69,45 @@ class Store:
             wraps=cursor.count,
             progress=Progress.zeros(layout.ring.num_envs, reward.leaves[0] if reward else None),
             indexes=dict.fromkeys(layout.indexed, cursor),
-            spans={layout.name(rule): Span(cursor.count, cursor.position) for rule in kept},
-            frames=FrameCount(cursor, cursor.position) if layout.shares_frames else None,
+            spans={layout.name(rule): Span(cursor.count, cursor.position) for rule in cached},
+            frames=layout.frames and layout.frames.start(),
         )
 
     def replace(self, **fields: Any) -> "Store":
         return dataclasses.replace(self, **fields)
 
-    def with_sheets(self, sheets: Sheets, table: str = "steps") -> "Store":
-        return self.replace(tables=self.tables | {table: sheets})
+    def for_envs(self, env: Array | None) -> "Store":
+        """Says which envs its counters are those of. `None` stands for all."""
+        frames = self.frames and self.frames._replace(cursor=self.frames.cursor._replace(env=env))
+        indexes = {name: cursor._replace(env=env) for name, cursor in self.indexes.items()}
+        return self.replace(cursor=self.cursor._replace(env=env), indexes=indexes, frames=frames)
 
-    def _get(self, table: str, slot: Array, names: Sequence[str]) -> Columns:
-        return self.layout.tables[table].read(self.tables[table], slot, names, self.bulk)
+    def with_table(self, name: str, arrays: BackingArrays) -> "Store":
+        return self.replace(tables=self.tables | {name: arrays})
 
-    def _put(self, table: str, slot: Array, values: Columns) -> "Store":
-        sheets = self.layout.tables[table].write(self.tables[table], slot, values)
-        return self.with_sheets(sheets, table)
+    def _write(self, table: str, slot: Array, values: Columns) -> BackingArrays:
+        return self.layout.tables[table].write(self.tables[table], slot, values)
 
     @property
     def open_steps(self) -> Array:
         """How many of each env's steps belong to its open episode."""
         return self.progress.open_steps(self.size)
+
+    @property
+    def drawable_steps(self) -> Array:
+        """How many of each env's newest steps are stored, with all their frames."""
+        if not self.layout.frames:
+            return self.size
+        steps = self.size + self.frames.earlier
+        return jnp.minimum(self.size, steps - self.incomplete(self.layout.history, steps))
+
+    def incomplete(self, history: int, steps: Array) -> Array | int:
+        """How many of each env's `steps` newest have a stack that reaches back beyond those."""
+        if not history:
+            return 0
+        older = iota((history, len(steps)))
+        ago = steps[None] - older
+        return count((ago > 0) & (self.read(self.ago(ago), ["timestep"])["timestep"] > older), 0)
 
     def ago(self, steps: Array) -> StepId:
         """The ids of `[..., E]` steps ago. The newest step is 1 ago, and the oldest `size`."""
@@ -107,111 +119,116 @@ class Store:
         return signed(take(self.cursor.count, id.env) - id.step) - 1
 
     def holds(self, id: StepId) -> Array:
-        known = (id.env >= 0) & (id.env < self.layout.ring.num_envs)
-        return known & (unsigned(self.age(id)) < unsigned(take(self.size, id.env)))
+        is_env = (id.env >= 0) & (id.env < len(self.size))
+        return is_env & (unsigned(self.age(id)) < unsigned(take(self.size, id.env)))
 
     def read(self, id: StepId, names: Iterable[str]) -> Columns:
-        """Those of the named columns that exist. An id that is not held reads some other step."""
+        """Those of the named columns that exist. An id that is not stored reads some other step."""
         names = [name for name in names if name in self.layout.columns]
-        return self._get("steps", self.layout.ring.slot(self.cursor, *id), names)
+        slot = self.layout.ring.slot(self.cursor, *id)
+        return self.layout.tables["steps"].read(self.tables["steps"], slot, names, self.reading)
 
-    def frame(self, env: Array, number: Array, name: str = "obs") -> PyTree:
-        assert self.frames
-        slot = self.layout.frame_ring.slot(self.frames.cursor, env, number)
-        return self._get("frames", slot, [name])[name]
-
-    def marker(self, index: str, env: Array, rank: Array) -> StepId:
+    def window_end(self, index: str, env: Array, rank: Array) -> Array:
+        """The step numbers that an index lists."""
         slot = self.layout.ranks.slot(self.indexes[index], env, rank)
-        return StepId(env, self._get(index, slot, ["marker"])["marker"])
+        table = self.layout.tables[index]
+        return table.read(self.tables[index], slot, ["window_end"], self.reading)["window_end"]
 
     def overwrite(self, id: StepId, mask: Array, values: Columns) -> "Store":
-        """Writes leaves of the steps in `mask`, which must be held and distinct."""
+        """Writes leaves of the steps in `mask`, which must be stored and distinct."""
         slot = jnp.where(mask, self.layout.ring.slot(self.cursor, *id), -1)
-        return self._put("steps", after(slot, values, self.size, self.spans), values)
+        slot = after(slot, values, self.size, self.spans)
+        return self.with_table("steps", self._write("steps", slot, values))
 
-    def cut(self, mask: Array, terminated: Array) -> "Store":
+    def end_episodes(self, mask: Array, terminated: Array) -> "Store":
         """Finishes the open episodes in `mask`. Their newest step is `terminated`, or truncated."""
         mask &= self.progress.is_open
-        held, newest = mask & (self.size > 0), self.ago(jnp.ones_like(self.size))
-        end = unsigned(jnp.where(terminated, TERMINATED, TRUNCATED))
-        indexes, no = dict(self.indexes), jnp.zeros_like(held)
+        stored = mask & (self.size > 0)
+        newest = self.ago(jnp.ones_like(self.size))
+        indexes = dict(self.indexes)
         for name, rule in self.layout.indexed.items():
-            if cut_withdraws(rule):
+            if depends_on_flags(rule):
                 step = rule, newest.step, self.progress.open_timestep
-                lost = held & marks(*step, no, no) & ~marks(*step, terminated, ~terminated)
-                indexes[name] = self.layout.ranks.advance(indexes[name], -lost.astype(jnp.int32))
-        progress = self.progress.cut(mask, self.cursor.count)
-        written = self.overwrite(newest, held, {"end": [end]})
-        return written.replace(indexes=indexes, progress=progress)
+                was_listed = stored & ends_window(*step, *[jnp.zeros_like(stored)] * 2)
+                removed = was_listed & ~ends_window(*step, terminated, ~terminated)
+                indexes[name] = self.layout.ranks.advance(indexes[name], -removed.astype(jnp.int32))
+        end = unsigned(jnp.where(terminated, TERMINATED, TRUNCATED))
+        progress = self.progress.finish(mask, self.cursor.count)
+        return self.overwrite(newest, stored, {"end": [end]}).replace(
+            indexes=indexes, progress=progress
+        )
+
+    def keep_newest(self, steps: Array) -> "Store":
+        """Evicts all but `[E]` steps. The evicted still provide frames for the stacks of others."""
+        size = jnp.clip(steps, 0, self.size)
+        frames = self.frames and self.frames._replace(
+            earlier=jnp.minimum(self.frames.earlier + self.size - size, self.layout.history)
+        )
+        return self.replace(size=size, frames=frames)
 
     def append(self, steps: Step, added: Array, returns: Array | None = None) -> "Store":
-        """Writes the first `added[e]` of `[T, E]` steps. The caller cuts for `steps.first[0]`."""
-        layout, t = self.layout, iota(jax.tree.leaves(steps)[0].shape[:2])
-        live = t < added[None]
-        # Every write hangs on this mask, so each comes after whatever reads led to these steps.
-        ordered = after(live, steps, self.size, self.spans)
-        terminated, truncated = _flags(steps, live)
-        number, ends = self.cursor.count[None] + unsigned(t), terminated | truncated
-        timestep = self.progress.timesteps(ends)
-        end = jnp.where(terminated, TERMINATED, jnp.where(truncated, TRUNCATED, GOES_ON))
+        """Writes the first `added[e]` of `[T, E]` steps. The caller handles `steps.first[0]`."""
+        layout = self.layout
+        t = iota(jax.tree.leaves(steps)[0].shape[:2])
+        is_added = t < added[None]
+        # Every write depends on this mask, so each comes after the reads that led to these steps.
+        mask = after(is_added, steps, self.size, self.spans)
+        terminated, truncated = _flags(steps, is_added)
+        number = self.cursor.count[None] + unsigned(t)
+        timestep = self.progress.timesteps(terminated | truncated)
+        end = jnp.where(terminated, TERMINATED, jnp.where(truncated, TRUNCATED, CONTINUES))
         columns = steps._asdict() | {"timestep": timestep, "end": unsigned(end)}
         if layout.has_returns:
             leaf = layout.columns["return_to_go"].leaves[0]
             unknown = jnp.full(t.shape + leaf.shape, jnp.nan, leaf.dtype)
             columns["return_to_go"] = unknown if returns is None else returns
 
-        store, cursor = self, layout.ring.advance(self.cursor, added)
+        tables = dict(self.tables)
+        indexes = dict(self.indexes)
         for name, rule in layout.indexed.items():
-            marked = ordered & marks(rule, number, timestep, terminated, truncated)
-            store, columns[name] = store._list(name, number, marked)
+            listed = mask & ends_window(rule, number, timestep, terminated, truncated)
+            earlier = running_sum(listed) - listed.astype(jnp.int32)
+            slot = layout.ranks.append(indexes[name], earlier, listed, count(listed, 0))
+            tables[name] = self._write(name, slot, {"window_end": [number]})
+            columns[name] = indexes[name].count[None] + unsigned(earlier)
+            indexes[name] = layout.ranks.advance(indexes[name], count(listed, 0))
 
-        size = jnp.minimum(self.size + added, layout.ring.capacity)
-        if layout.shares_frames:
-            opens = ((timestep == 0) | (t + self.size[None] == 0)) & ordered
-            store, columns["frame"], oldest = store._add_frames(steps, number, opens, ordered)
-            size = signed(jnp.minimum(unsigned(size), cursor.count - oldest))
+        cursor = layout.ring.advance(self.cursor, added)
+        frames = self.frames
+        room: Any = layout.ring.capacity
+        if layout.frames and layout.frames.has_ring:
+            tables["frames"], frames, pointers, oldest = layout.frames.append(
+                tables["frames"], frames, steps, number, timestep, mask
+            )
+            columns |= pointers
+            room = signed(jnp.minimum(cursor.count - oldest, room))
+
+        if frames:
+            overwritten = self.size + added - room
+            earlier = jnp.minimum(frames.earlier + overwritten, 0)
+            frames = frames._replace(earlier=jnp.where(overwritten > 0, earlier, frames.earlier))
 
         values = {name: jax.tree.leaves(columns[name]) for name in layout.columns}
-        store = store._put("steps", layout.ring.append(self.cursor, t, ordered, added), values)
-        wraps = self.wraps + unsigned(cursor.count < self.cursor.count)
-        progress = self.progress.advance(steps.reward, ends, added, self.cursor.count)
-        return store.replace(size=size, cursor=cursor, wraps=wraps, progress=progress)
-
-    def _list(self, index: str, number: Array, marked: Array) -> tuple["Store", Array]:
-        """Appends the marked steps, and returns for every step how many markers precede it."""
-        cursor, ranks = self.indexes[index], self.layout.ranks
-        before, added = running_sum(marked) - marked.astype(jnp.int32), count(marked, 0)
-        store = self._put(index, ranks.append(cursor, before, marked, added), {"marker": [number]})
-        indexes = self.indexes | {index: ranks.advance(cursor, added)}
-        return store.replace(indexes=indexes), cursor.count[None] + unsigned(before)
-
-    def _add_frames(
-        self, steps: Step, number: Array, opens: Array, live: Array
-    ) -> tuple["Store", Array, Array]:
-        """Also returns the frame of each step's `obs`, and each env's oldest complete step.
-
-        Only a step that `opens` a run of frames writes its `obs`: the others find it there.
-        """
-        assert self.frames
-        store, ring, (cursor, size) = self, self.layout.frame_ring, self.frames
-        offset, added = iota(live.shape) + running_sum(opens) - 1, count(live, 0) + count(opens, 0)
-        for frame, later, mask in ((steps.obs, 0, opens), (steps.next_obs, 1, live)):
-            values = {"obs": jax.tree.leaves(frame), "owner": [number + later]}
-            store = store._put("frames", ring.append(cursor, offset + later, mask, added), values)
-        now = FrameCount(ring.advance(cursor, added), jnp.minimum(size + added, ring.capacity))
-        store = store.replace(frames=now)
-        oldest = store.frame(iota(size.shape), now.cursor.count - unsigned(now.size), "owner")
-        return store, cursor.count[None] + unsigned(offset), oldest
-
-    def clear(self) -> "Store":
-        size = jnp.zeros_like(self.size)
-        return self.replace(size=size, frames=self.frames and self.frames._replace(size=size))
+        tables["steps"] = self._write(
+            "steps", layout.ring.append(self.cursor, t, mask, added), values
+        )
+        return self.replace(
+            tables=tables,
+            size=jnp.minimum(self.size + added, room),
+            cursor=cursor,
+            wraps=self.wraps + unsigned(cursor.count < self.cursor.count),
+            progress=self.progress.advance(
+                steps.reward, terminated | truncated, added, self.cursor.count
+            ),
+            indexes=indexes,
+            frames=frames,
+        )
 
 
-def _flags(steps: Step, live: Array) -> tuple[Array, Array]:
-    """`terminated` and `truncated` as stored: never both, and with the cuts that `first` makes."""
+def _flags(steps: Step, mask: Array) -> tuple[Array, Array]:
+    """`terminated` and `truncated` as stored: never both, and truncated before a `first` step."""
     terminated, truncated, first = (
-        jnp.zeros_like(live) if flag is None else flag & live
+        jnp.zeros_like(mask) if flag is None else flag & mask
         for flag in (steps.terminated, steps.truncated, steps.first)
     )
     return terminated, (truncated | jnp.pad(first[1:], ((0, 1), (0, 0)))) & ~terminated

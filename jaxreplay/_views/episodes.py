@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from jaxreplay import _arguments
 from jaxreplay._arrays import random
-from jaxreplay._parts import Reader, Rows, Rule, View
 from jaxreplay._schema import Schema
 from jaxreplay._step import PyTree, StepId, moved
+from jaxreplay.custom import Reader, Rows, Rule, View
 
 
 class Episodes(View):
@@ -37,9 +37,11 @@ class Episodes(View):
     _: dataclasses.KW_ONLY
     start: Literal["first", "uniform", "balanced"] = "first"
 
+    saved_name = "Episodes"
+
     def __post_init__(self) -> None:
         _arguments.choice("start", self.start, ("first", "uniform", "balanced"))
-        self._accept(_arguments.integer, "length")
+        self._validate(_arguments.integer, "length")
 
     def rule(self) -> Rule:
         return Rule(first_only=True, finished_only=True, lookahead="episode")
@@ -52,9 +54,6 @@ class Episodes(View):
             steps = reader.steps_after(anchor) + 1
             latest = jnp.maximum(steps - self.length, 0)
             choices = (steps if self.start == "balanced" else latest) + 1
-            start = random.below(reader.key(), choices, steps.shape)
+            start = random.uniform_integers(reader.key(), choices, steps.shape)
             anchor = moved(anchor, jnp.minimum(start, latest))
         return reader.run(anchor, 0, self.length)
-
-    def _steps_held_whole(self, history: int) -> int:
-        return self.length

@@ -1,11 +1,11 @@
 """Single steps."""
 
-from jaxreplay._parts import Reader, Rows, Rule, View
 from jaxreplay._step import StepId
+from jaxreplay.custom import Reader, Rows, Rule, View
 
 
 class Steps(View):
-    """Every step held, as it was added: `[B, ...]`. The default, and every buffer serves it.
+    """Every stored step, as it was added: `[B, ...]`. The default, and every buffer serves it.
 
     Examples:
         >>> import jax
@@ -15,6 +15,8 @@ class Steps(View):
         >>> buffer.sample(state, jax.random.key(0), 2).data["x"].tolist()
         [7, 7]
     """
+
+    saved_name = "Steps"
 
     def rule(self) -> Rule:
         return Rule(lookahead=0)

@@ -10,10 +10,10 @@ from jax import Array
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import align, count, iota, zero_unless
 from jaxreplay._arrays.returns import against, float_dtype, n_step_sum, spread
-from jaxreplay._parts import Reader, Rows, Rule, View
 from jaxreplay._schema import Schema
 from jaxreplay._step import PyTree, Step, StepId, Transition, moved
-from jaxreplay._views.hindsight import Hindsight
+from jaxreplay._views.hindsight import Hindsight, check_goals, draw_goals, relabel
+from jaxreplay.custom import Reader, Rows, Rule, View
 
 
 class Transitions(View):
@@ -45,40 +45,42 @@ class Transitions(View):
     hindsight: Hindsight | None = None
     max_n_step: int | None = None
 
+    traced = ("gamma",)
+    saved_name = "Transitions"
+
     def __post_init__(self) -> None:
-        self._accept(_arguments.instance, "hindsight", kind=Hindsight)
-        self._accept(_arguments.traceable_number, "gamma", high=1.0)
-        self._accept(_arguments.integer, "max_n_step")
+        self._validate(_arguments.instance, "hindsight", kind=Hindsight)
+        self._validate(_arguments.traceable_number, "gamma", high=1.0)
+        self._validate(_arguments.integer, "max_n_step")
         if self.max_n_step is None and isinstance(self.n_step, jax.core.Tracer):
             raise TypeError("n_step is traced, so give a bound: Transitions(..., max_n_step=10).")
         least = -_arguments.INT32_MAX if self.max_n_step else 1
-        self._accept(_arguments.traceable_integer, "n_step", minimum=least)
+        self._validate(_arguments.traceable_integer, "n_step", minimum=least)
 
     def _is_traced(self, name: str) -> bool:
-        return name == "gamma" or (name == "n_step" and self.max_n_step is not None)
+        return self.max_n_step is not None if name == "n_step" else super()._is_traced(name)
 
     @property
-    def _most(self) -> int:
+    def _max_steps(self) -> int:
         return self.max_n_step or int(self.n_step)
 
-    @property
-    def _changes_rewards(self) -> bool:
-        return self.hindsight is not None
-
     def rule(self) -> Rule:
-        return Rule(needs_next_obs=True, lookahead="episode" if self.hindsight else self._most - 1)
+        return Rule(
+            needs_next_obs=True, lookahead="episode" if self.hindsight else self._max_steps - 1
+        )
 
     def check(self, example: PyTree) -> None:
         Schema.of(example).require("Transitions", "obs")
         if self.hindsight:
-            self.hindsight._check(Schema.of(example))
+            check_goals(self.hindsight, Schema.of(example))
 
     def rows(self, reader: Reader, anchor: StepId) -> Rows:
-        n, recorded = min(self._most, reader.capacity), reader.example.next_obs is not None
-        goals = self.hindsight._goals(reader, anchor, self.gamma) if self.hindsight else {}
+        n = min(self._max_steps, reader.capacity)
+        recorded = reader.example.next_obs is not None
+        goals = draw_goals(self.hindsight, reader, anchor, self.gamma) if self.hindsight else {}
         first = reader.at(anchor, None if n == 1 else ["obs", "action", "extras"], **goals)
         if self.hindsight:
-            run, used = self.hindsight._relabel(reader, anchor, n, goals)
+            run, used = relabel(self.hindsight, reader, anchor, n, goals)
         elif n > 1:
             run, used, id, *_ = reader.run(anchor, 0, n, ["reward", "continuation"])
             if not recorded:
@@ -100,14 +102,9 @@ class Transitions(View):
         else:
             next_obs = first.data.next_obs
         reward, discount = _fold(run, used, self.gamma)
-        obs, action, extras = first.data.obs, first.data.action, first.data.extras
-        data = obs, action, reward, discount, next_obs, terminated, truncated, steps, extras
-        return first.replace(data=Transition(*data), mask=True)
-
-    def _as_variant_of(self, declared: View) -> View | None:
-        if isinstance(declared, Transitions) and self.hindsight in (None, declared.hindsight):
-            return dataclasses.replace(self, hindsight=declared.hindsight)
-        return None
+        step = first.data
+        data = step.obs, step.action, reward, discount, next_obs, terminated, truncated, steps
+        return first.replace(data=Transition(*data, step.extras), mask=True)
 
 
 def _fold(run: Step, used: Array, gamma: Any) -> tuple[Any, Array]:

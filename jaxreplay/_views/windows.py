@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.indexing import count, iota
-from jaxreplay._parts import Reader, Rows, Rule, View
 from jaxreplay._step import StepId, around
+from jaxreplay.custom import Reader, Rows, Rule, View
 
 
 class Windows(View):
@@ -20,9 +20,9 @@ class Windows(View):
             the stream, with `Sample.first` at the resets. `"pad"` starts one at every step, and
             pads it after the episode's end or the newest step.
         stride: Keeps the anchors whose timestep (for `"cross"`, `id.step`) is a multiple of this.
-        include_last: With `"within"`, false leaves out windows that hold an episode's last step.
+        include_last: With `"within"`, false leaves out windows that contain an episode's last step.
         before: Earlier steps to put in front, for burn-in or history. They do not change which
-            steps are anchors. One is padding if it is not held, lacks a full stack of frames or,
+            steps are anchors. One is padding if it is not stored, lacks a full stack of frames or,
             except with `"cross"`, comes before the anchor's episode.
         fill: Padding has zeros (`"zero"`), or the `data` and `return_to_go` of the row's nearest
             real step (`"edge"`). Its `mask` is false either way.
@@ -48,12 +48,14 @@ class Windows(View):
     before: int = 0
     fill: Literal["zero", "edge"] = "zero"
 
+    saved_name = "Windows"
+
     def __post_init__(self) -> None:
         _arguments.choice("episodes", self.episodes, ("within", "cross", "pad"))
         _arguments.choice("fill", self.fill, ("zero", "edge"))
-        self._accept(_arguments.integer, "length", "stride")
-        self._accept(_arguments.integer, "before", minimum=0)
-        self._accept(_arguments.boolean, "include_last")
+        self._validate(_arguments.integer, "length", "stride")
+        self._validate(_arguments.integer, "before", minimum=0)
+        self._validate(_arguments.boolean, "include_last")
         if not self.include_last and self.episodes != "within":
             raise ValueError(f'include_last=False needs episodes="within", got "{self.episodes}".')
 

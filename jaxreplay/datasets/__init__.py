@@ -1,9 +1,10 @@
-"""Other tools' datasets as buffers, and buffers as Minari datasets.
+"""Lists, loads, opens and merges the episodes of datasets, and exports buffers as Minari datasets.
 
-Arrays and `.npz` files need nothing more. The other formats need the extra `datasets`.
+Arrays and `.npz` files need no other package. The other formats need the `datasets` extra.
 """
 
 from jaxreplay.datasets._export import to_minari
-from jaxreplay.datasets._load import load
+from jaxreplay.datasets._load import episodes, load, merge
+from jaxreplay.datasets._open import open
 
-__all__ = ["load", "to_minari"]
+__all__ = ["episodes", "load", "merge", "open", "to_minari"]

@@ -1,32 +1,40 @@
-"""One array for the whole dataset, however its rows are spread over files, episodes and axes."""
+"""Lazy arrays that span the dataset, however its rows are split over files, episodes and axes."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
-from jaxreplay.datasets._sources import Shape, Source, Stream
+from jaxreplay.datasets._sources import Shape, Source
 
 _BLOCK_BYTES = 2**23
-# A row in a block also takes several indices.
+# The memory that a row's index arrays take while its block is read.
 INDEX_BYTES = 64
+_LARGE_BYTES = 4000
+_THREADS = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """`[N, ...]`, unread, with one env after another.
+    """A lazy `[N, ...]` array, with the rows of one env after another.
 
     Attributes:
-        take: Reads the rows with the given numbers, which ascend.
-        lanes: How many equal runs of rows lie side by side in the file.
+        take: Reads the rows at the given indices, which must be ascending.
+        num_interleaved: How many equally long runs of rows are interleaved in the file.
+        key_impl: If the rows are the data of PRNG keys, their implementation.
+        is_video: Whether the rows are decoded from a video.
     """
 
     shape: Shape
     dtype: np.dtype
     take: Callable[[np.ndarray], np.ndarray]
-    lanes: int = 1
+    num_interleaved: int = 1
+    key_impl: Any = None
+    is_video: bool = False
 
     @property
     def width(self) -> int:
@@ -36,13 +44,31 @@ class Column:
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
-    def map(self, fn: Callable[[np.ndarray], np.ndarray]) -> "Column":
-        """The column of what `fn` makes of each block of rows."""
-        like = fn(np.zeros((0, *self.shape[1:]), self.dtype))
-        shape = (self.shape[0], *like.shape[1:])
-        return Column(shape, like.dtype, lambda rows: fn(self.take(rows)), self.lanes)
+    @property
+    def is_large(self) -> bool:
+        """Whether to avoid reading it, other than to store its rows."""
+        return self.is_video or self.row_bytes > _LARGE_BYTES
 
-    def whole(self) -> np.ndarray:
+    def map(self, fn: Callable[[np.ndarray], np.ndarray]) -> "Column":
+        """Returns a column that applies `fn` to each block of rows as it is read."""
+        like = fn(np.zeros((0, *self.shape[1:]), self.dtype))
+        return dataclasses.replace(
+            self,
+            shape=(self.shape[0], *like.shape[1:]),
+            dtype=like.dtype,
+            take=lambda rows: fn(self.take(rows)),
+        )
+
+    def select(self, length: int, rows_of: Callable[[np.ndarray], np.ndarray]) -> "Column":
+        """Returns `length` rows, which the ascending function `rows_of` maps to this column's."""
+        shape = (length, *self.shape[1:])
+        return dataclasses.replace(self, shape=shape, take=lambda rows: self.take(rows_of(rows)))
+
+    def take_unordered(self, rows: np.ndarray) -> np.ndarray:
+        distinct, position = np.unique(rows, return_inverse=True)
+        return self.take(distinct)[position]
+
+    def read_all(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)
         for rows in blocks(self):
             array[rows] = self.take(rows)
@@ -50,47 +76,59 @@ class Column:
 
 
 def blocks(column: Column) -> Iterator[np.ndarray]:
-    """The numbers of all rows, a block at a time, in the order of the file."""
-    length, lanes = column.shape[0], column.lanes
-    run = -(-length // lanes)
-    size = max(_BLOCK_BYTES // ((column.row_bytes + INDEX_BYTES) * lanes), 1)
+    """Yields all row indices, a block at a time, in file order."""
+    length = column.shape[0]
+    num_interleaved = column.num_interleaved
+    run = -(-length // num_interleaved)
+    size = max(_BLOCK_BYTES // ((column.row_bytes + INDEX_BYTES) * num_interleaved), 1)
     for start in range(0, run, size):
-        rows = np.arange(lanes)[:, None] * run + np.arange(start, min(start + size, run))
+        rows = np.arange(num_interleaved)[:, None] * run + np.arange(start, min(start + size, run))
         yield rows[rows < length]
 
 
 def joined(*parts: Source) -> Column:
-    """The parts end to end."""
+    """Concatenates the parts lazily."""
     starts = np.cumsum([0, *(part.shape[0] for part in parts)])
     dtypes = {part.dtype for part in parts}
     dtype = np.result_type(*dtypes) if len(dtypes) > 1 else parts[0].dtype
-    shape, latest = (int(starts[-1]), *parts[0].shape[1:]), parts[0]
+    shape = (int(starts[-1]), *parts[0].shape[1:])
+    is_video = getattr(parts[0], "in_parallel", False)
+    stream = None  # The one that was read last, which has its file open.
 
     def take(rows: np.ndarray) -> np.ndarray:
-        nonlocal latest
-        out, edges = np.empty((len(rows), *shape[1:]), dtype), np.searchsorted(rows, starts)
-        for i in np.flatnonzero(np.diff(edges)).tolist():
-            if parts[i] is not latest and isinstance(latest, Stream):
-                latest.close()
-            latest, at = parts[i], slice(edges[i], edges[i + 1])
-            _read(latest, rows[at] - starts[i], out[at])
+        part = np.searchsorted(starts, rows, "right") - 1
+        # A gap of one row, as between episodes, is read too, to avoid a second read.
+        edges = np.flatnonzero((np.diff(rows) > 2) | (np.diff(part) > 0)) + 1
+        runs = list(itertools.pairwise([0, *edges.tolist(), len(rows)])) if len(rows) else []
+
+        def read(a: int, b: int) -> np.ndarray:
+            nonlocal stream
+            source = parts[part[a]]
+            previous, stream = stream, getattr(source, "stream", None)
+            if previous is not None and previous is not stream:
+                previous.close()
+            local = rows[a:b] - starts[part[a]]
+            run = source[int(local[0]) : int(local[-1]) + 1]
+            return run if len(run) == b - a else run[local - local[0]]
+
+        if len(runs) == 1:
+            return np.asarray(read(*runs[0]), dtype)
+        out = np.empty((len(rows), *shape[1:]), dtype)
+
+        def copy(run: tuple[int, int]) -> None:
+            out[slice(*run)] = read(*run)
+
+        with ThreadPoolExecutor(_THREADS) as pool:  # It starts no thread until it is used.
+            list((pool.map if is_video else map)(copy, runs))
         return out
 
-    return Column(shape, dtype, take)
-
-
-def _read(source: Source, rows: np.ndarray, out: np.ndarray) -> None:
-    # One read also covers the single rows that lie between episodes.
-    gaps = np.flatnonzero(rows[1:] - rows[:-1] > 2) + 1
-    for a, b in itertools.pairwise([0, *gaps.tolist(), len(rows)]):
-        start, stop = int(rows[a]), int(rows[b - 1]) + 1
-        run = source[start:stop]
-        out[a:b] = run if stop - start == b - a else run[rows[a:b] - start]
+    return Column(shape, dtype, take, is_video=is_video)
 
 
 def interleaved(source: Source) -> Column:
-    """`[T, E, ...]` as `[E * T, ...]`."""
-    (length, num_envs), by_time = source.shape[:2], joined(source)
+    """Presents a `[T, E, ...]` array as `[E * T, ...]`, one env after another."""
+    length, num_envs = source.shape[:2]
+    by_time = joined(source)
     size = max(_BLOCK_BYTES // max(by_time.row_bytes, 1), 1)
 
     def take(rows: np.ndarray) -> np.ndarray:
@@ -106,21 +144,26 @@ def interleaved(source: Source) -> Column:
 
 
 def trimmed(column: Column, stops: np.ndarray, offset: int) -> Column:
-    """Without each episode's last row, or with `offset` 1 its first. `stops` count what is left."""
-    return dataclasses.replace(
-        column,
-        shape=(int(stops[-1]), *column.shape[1:]),
-        take=lambda rows: column.take(rows + np.searchsorted(stops, rows, "right") + offset),
+    """Drops each episode's last row, or its first if `offset` is 1.
+
+    `stops` are the episodes' end indices after trimming.
+    """
+    return column.select(
+        int(stops[-1]), lambda rows: rows + np.searchsorted(stops, rows, "right") + offset
     )
 
 
 def paired(column: Column, stops: np.ndarray) -> tuple[Column, Column]:
-    """`trimmed` at either end. Taking the same rows of both, in this order, reads once."""
+    """Returns the column without each episode's last row, and without its first.
+
+    Taking the same rows from both, in that order, reads the file once.
+    """
     ahead: dict[bytes, np.ndarray] = {}
 
     def take_both(rows: np.ndarray) -> np.ndarray:
         both = np.union1d(rows, rows + 1)
-        values, position = column.take(both), np.searchsorted(both, rows)
+        values = column.take(both)
+        position = np.searchsorted(both, rows)
         ahead.clear()
         ahead[(rows + 1).tobytes()] = values[position + 1]
         return values[position]
@@ -134,12 +177,14 @@ def paired(column: Column, stops: np.ndarray) -> tuple[Column, Column]:
 
 
 def jumps(obs: Sequence[Column], next_obs: Sequence[Column]) -> np.ndarray:
-    """`[N]`: the rows whose `next_obs` is not the `obs` of the following row."""
+    """Returns an `[N]` mask of the rows whose `next_obs` is not the `obs` of the following row."""
     jumped = np.zeros(obs[0].shape[0], bool)
     for now, then in zip(obs, next_obs, strict=True):
         for rows in blocks(now):
             rows = rows[rows < len(jumped) - 1]
             a, b = now.take(rows + 1), then.take(rows)
-            differs = (a != b) & ((a == a) | (b == b))  # NaN follows on from NaN.
-            jumped[rows] |= differs.any(axis=tuple(range(1, a.ndim)))
+            axes = tuple(range(1, a.ndim))
+            unequal = (a != b).any(axes)
+            a, b = a[unequal], b[unequal]
+            jumped[rows[unequal]] |= ((a != b) & ((a == a) | (b == b))).any(axes)  # NaN equals NaN.
     return jumped

@@ -1,4 +1,4 @@
-"""`to_minari`: a buffer's episodes as a Minari dataset."""
+"""Exports a buffer's episodes as a Minari dataset."""
 
 import json
 import re
@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxreplay import Buffer, State, Step
 from jaxreplay.datasets._columns import joined
-from jaxreplay.datasets._ends import has_inner_jumps
+from jaxreplay.datasets._infer.ends import has_inner_jumps
 from jaxreplay.datasets._recording import (
     MINARI_ID,
     PADDED_INFOS,
@@ -24,7 +24,7 @@ from jaxreplay.datasets._recording import (
     require,
 )
 
-# Arrow cuts a table into batches of this many rows, and Minari takes each batch for an episode.
+# Arrow splits a table into batches of this many rows, and Minari reads each batch as an episode.
 _ARROW_ROWS = 2**15
 
 
@@ -37,11 +37,11 @@ def to_minari(
     final_obs: Literal["repeat", "drop_step"] | None = None,
     **metadata: Any,
 ) -> Any:
-    """Writes every step held as a new local Minari dataset, and returns the `MinariDataset`.
+    """Writes every stored step as a new local Minari dataset, and returns the `MinariDataset`.
 
     Open episodes are written as truncated. `extras` and `continuation` become Minari's `infos`.
     Observations are written as stored: not stacked, not normalized, and not as JPEG.
-    The dataset appears whole or not at all, so a call that failed can be made again.
+    The dataset is created atomically, so a call that failed can be retried.
 
     Args:
         dataset_id: Such as `"cartpole/random-v0"`. Minari keeps it under `MINARI_DATASETS_PATH`.
@@ -71,15 +71,16 @@ def to_minari(
     if not isinstance(dataset_id, str) or not re.fullmatch(MINARI_ID, dataset_id):
         raise ValueError(f"dataset_id must read like 'cartpole/random-v0', got {dataset_id!r}.")
     check_choice("final_obs", final_obs, "repeat", "drop_step")
-    minari, gymnasium = require("minari"), require("gymnasium")
+    minari = require("minari")
+    gymnasium = require("gymnasium")
     folder = require("minari.storage").get_dataset_path(dataset_id)
     if folder.exists():
-        raise _taken(dataset_id, folder)
-    steps = _held_steps(buffer, state)
+        raise _already_exists(dataset_id, folder)
+    steps = _stored_steps(buffer, state)
     if steps.next_obs is None and final_obs is None:
         raise ValueError(
             "Minari needs each episode's final observation, but next_obs is not recorded. Pass "
-            "final_obs='drop_step' to give up the last step of episodes that did not terminate, "
+            "final_obs='drop_step' to drop the last step of episodes that did not terminate, "
             "or final_obs='repeat' to write the last observation twice."
         )
     if has_inner_jumps(jax.tree.map(joined, steps)):
@@ -101,28 +102,30 @@ def to_minari(
         for start, stop in zip([0, *stops[:-1]], stops, strict=True)
     )
     kept = [episode for episode in episodes if len(episode["rewards"])]
-    notes: dict[str, Any] = {"dataset_id": dataset_id}
+    extra_metadata: dict[str, Any] = {"dataset_id": dataset_id}
     if metadata.get("data_format") in ("arrow", "parquet"):
-        notes[PADDED_INFOS] = sorted({name for episode in kept for name in _as_table(episode)})
+        extra_metadata[PADDED_INFOS] = sorted(
+            {name for episode in kept for name in _as_table(episode)}
+        )
     buffers = [require("minari.data_collector").EpisodeBuffer(**episode) for episode in kept]
     metadata = {"jpeg_encoding": False} | metadata
 
-    # Under another id until it is whole: Minari leaves a failed write in the way of the next.
+    # Write under a temporary id: Minari leaves a failed write behind, which would block a retry.
     draft_id = f"{dataset_id}-unfinished-{uuid.uuid4().hex[:8]}-v0"
     draft = folder.with_name(draft_id.rpartition("/")[2])
     try:
         minari.create_dataset_from_buffers(draft_id, buffers, env=env, **metadata)
         file = draft / "data" / "metadata.json"
-        file.write_text(json.dumps(json.loads(file.read_bytes()) | notes))
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | extra_metadata))
         if folder.exists():
-            raise _taken(dataset_id, folder)
+            raise _already_exists(dataset_id, folder)
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return minari.MinariDataset(folder / "data")
 
 
-def _taken(dataset_id: str, folder: Path) -> ValueError:
+def _already_exists(dataset_id: str, folder: Path) -> ValueError:
     return ValueError(
         f"The Minari dataset {dataset_id} already exists. Pass another dataset_id, or delete "
         f"{folder}."
@@ -130,7 +133,7 @@ def _taken(dataset_id: str, folder: Path) -> ValueError:
 
 
 def _as_table(episode: dict[str, Any]) -> list[str]:
-    """Fits the infos, in place, to a table with a row for each observation. Names those padded."""
+    """Pads the infos in place to one row per observation, and returns the padded names."""
     length = len(episode["rewards"])
     if episode["rewards"].ndim > 1:
         raise ValueError(
@@ -142,7 +145,7 @@ def _as_table(episode: dict[str, Any]) -> list[str]:
             f"Minari's arrow and parquet formats cannot read back an episode of {_ARROW_ROWS:,} "
             f"steps or more, and one has {length:,}. Pass data_format='hdf5'."
         )
-    # Minari reads back neither nested infos nor arrays of scalars, but flat names and lists.
+    # Minari cannot read back nested infos or arrays of scalars, so use flat names and lists.
     infos = flatten(episode["infos"])
     padded = [name for name, x in infos.items() if len(x) == length]
     infos |= {name: _followed_by(infos[name], np.zeros_like(infos[name][:1])) for name in padded}
@@ -150,12 +153,16 @@ def _as_table(episode: dict[str, Any]) -> list[str]:
     return padded
 
 
-def _held_steps(buffer: Buffer, state: State) -> Step:
-    """`[N, ...]`, one env after another, in plain dicts and tuples, with every episode finished."""
-    held = buffer.contents(state)
-    if not isinstance(held.data, Step) or held.data.action is None or held.data.reward is None:
+def _stored_steps(buffer: Buffer, state: State) -> Step:
+    """Returns `[N, ...]` steps in plain dicts and tuples, env by env, truncating open episodes."""
+    stored = buffer.contents(state)
+    if (
+        not isinstance(stored.data, Step)
+        or stored.data.action is None
+        or stored.data.reward is None
+    ):
         raise ValueError("Minari needs Steps with action and reward. Record them in the buffer.")
-    mask = np.asarray(held.mask).reshape(len(held.mask), -1).T
+    mask = np.asarray(stored.mask).reshape(len(stored.mask), -1).T
     if not mask.any():
         raise ValueError("state holds no steps, so there is nothing to write.")
 
@@ -167,7 +174,14 @@ def _held_steps(buffer: Buffer, state: State) -> Step:
         # HDF5 has no bfloat16 or float8, and float32 holds them exactly.
         return x if x.dtype.isbuiltin == 1 else x.astype(np.float32)
 
-    steps = Step(**nest(flatten(jax.tree.map(rows, held.data))))
+    leaves = flatten(jax.tree.map(rows, stored.data))
+    for path, _ in jax.tree.leaves_with_path(stored.data):
+        for key in (str(x.key) for x in path if hasattr(x, "key")):
+            if "/" in key or key == ".":
+                raise ValueError(
+                    f"The key {key!r} cannot name a group of a Minari file. Rename it."
+                )
+    steps = Step(**nest(leaves))
     sizes = mask.sum(axis=1)
     newest = np.cumsum(sizes[sizes > 0]) - 1
     steps.truncated[newest] = ~steps.terminated[newest]
@@ -178,7 +192,8 @@ def _episode(steps: Step, final_obs: str | None) -> dict[str, Any]:
     last = steps.obs if steps.next_obs is None else steps.next_obs
     observations = jax.tree.map(_followed_by, steps.obs, last)
     if steps.next_obs is None and final_obs == "drop_step" and steps.truncated[-1]:
-        observations, steps = steps.obs, jax.tree.map(lambda x: x[:-1], steps)
+        observations = steps.obs
+        steps = jax.tree.map(lambda x: x[:-1], steps)
         steps.truncated[-1:] = True
     return {
         "observations": observations,

@@ -1,10 +1,10 @@
-"""Puts finished episodes into a buffer that has room for all of them."""
+"""Fills a buffer with finished episodes, sizing it to store all of them."""
 
 import contextlib
 import dataclasses
-import functools
 import heapq
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,22 +12,32 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay import Buffer, ShardedBuffer, State, Step
+from jaxreplay._arrays import memory
+from jaxreplay._methods import executor_of
+from jaxreplay._ops import write
+from jaxreplay._stateful.compiled import single_op
 from jaxreplay.datasets._columns import INDEX_BYTES, Column
+from jaxreplay.datasets._dataset import Dataset, as_leaf, one_step
 from jaxreplay.datasets._recording import PyTree
 
 # Steps go to the device in blocks, so that neither it nor the host holds them twice. A block may
-# visit every env and episode, so their number is bounded to keep the time linear.
+# visit every env's place in the file, so a large dataset has larger blocks.
 _BLOCK_BYTES = 2**23
-_MAX_BLOCKS = 64
-# No device is too small for less, so that needs no trial.
-_TRIAL_BYTES = 2**30
+_MAX_BLOCK_BYTES = 2**25
+_TARGET_BLOCKS = 64
+_ENV_BYTES = 2**8  # What an env takes, in the store and while filling it, even if it gets no step.
+
+_TOO_LARGE = (
+    "Use datasets.open, which leaves large arrays in their files; or choose a part with episodes=, "
+    "leave out arrays with skip=, or choose another device."
+)
 
 Device = Any
 """`None`, a `jax.Device`, or a `NamedSharding` that `mesh_axis` accepts."""
 
 
 def mesh_axis(device: Device) -> str | None:
-    """The axis that the envs are split over, if any."""
+    """Returns the mesh axis that the envs are sharded over, if any."""
     if device is None or isinstance(device, jax.Device):
         return None
     if not isinstance(device, NamedSharding):
@@ -43,123 +53,191 @@ def mesh_axis(device: Device) -> str | None:
     return axis
 
 
-def default_num_envs(envs: tuple[int, ...] | None, device: Device) -> int | None:
-    """The file's, unless a mesh cannot split them."""
+def default_num_envs(num_envs: int | None, device: Device) -> int | None:
+    """Returns the source's number of envs, or the mesh axis's size if that does not divide it."""
     if (axis := mesh_axis(device)) is None:
-        return len(envs) if envs else None
+        return num_envs
     shards = device.mesh.shape[axis]
-    return len(envs) if envs and len(envs) % shards == 0 else shards
+    return num_envs if num_envs and num_envs % shards == 0 else shards
 
 
-def require_room(buffer: Buffer, data: Step, device: Device) -> None:
-    """Refuses a dataset that the device cannot hold, before any of it is read."""
-    columns = jax.tree.leaves(data)
-    length, num_envs = columns[0].shape[0], buffer.num_envs or 1
-    nbytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_example(data))) * length
-    if nbytes > _TRIAL_BYTES:
-        size = f"The dataset declares {length:,} steps, or {nbytes / 1e9:,.1f} GB."
-        fix = "Leave out arrays with skip=, load a part, or choose another device."
-        try:
-            trial = dataclasses.replace(buffer, capacity=-(-length // num_envs) * num_envs)
-        except ValueError as error:
-            raise MemoryError(f"{size} No buffer has that many steps. Load a part.") from error
-        try:
-            jax.block_until_ready(_init(trial, data, device))
-        except MemoryError as error:
-            raise MemoryError(f"{size} The device cannot hold that. {fix}") from error
+def check_memory(buffer: Buffer, columns: Step, length: int, device: Device) -> None:
+    """Refuses `length` steps like `columns` if the device cannot hold them, without reading any."""
+    if buffer.frames is not None:
+        columns = columns.replace(next_obs=None)
+    nbytes = memory.nbytes(jax.tree.map(one_step, columns)) * length
+    if buffer.frames is not None and buffer.frames.stacked_input:
+        nbytes //= buffer.frames.stack or 1
+    axis = mesh_axis(device)
+    one = min(device.device_set, key=lambda x: x.id) if axis else device or _default_device()
+    what = f"The dataset declares {length:,} steps, or {nbytes / 1e9:,.1f} GB. Its store"
+    memory.require(one, nbytes // (device.mesh.shape[axis] if axis else 1), what, _TOO_LARGE)
+    num_envs = buffer.num_envs or 1
+    memory.require(one, num_envs * _ENV_BYTES, f"A store of {num_envs:,} envs", "Lower num_envs.")
+    try:
+        dataclasses.replace(buffer, capacity=max(length, buffer.capacity))
+    except ValueError as error:
+        raise MemoryError(
+            f"The dataset declares {length:,} steps, but {error} Pass a larger num_envs, or load "
+            "a part."
+        ) from error
+
+
+def _default_device() -> jax.Device:
+    return next(iter(jax.device_put(0).devices()))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Segment:
+    """Episodes of one dataset that are added together, each to its `env`."""
+
+    steps: Step
+    stops: np.ndarray
+    lengths: np.ndarray
+    env: np.ndarray
+    had_hooks: bool
 
 
 def fill(
     buffer: Buffer,
-    steps: Step,
-    env_stops: np.ndarray,
+    datasets: Sequence[Dataset],
+    example: PyTree,
     *,
     resize: bool,
     device: Device,
-    track: Callable[[range], Iterable[int]],
+    track: Callable[[Iterable[Any]], Iterable[Any]],
+    slots_per_step: int = 1,
 ) -> tuple[Any, State]:
-    """Adds columns `[N, ...]`, in which each env of the file has one run that ends at a stop."""
+    """Adds the chosen episodes of all datasets to a new state."""
     num_envs = buffer.num_envs or 1
-    stops = np.flatnonzero(steps.terminated.whole() | steps.truncated.whole()) + 1
-    lengths = np.diff(stops, prepend=0)
-    is_kept = num_envs in (1, len(env_stops))
-    env = np.searchsorted(env_stops[-num_envs:], stops) if is_kept else _deal(lengths, num_envs)
-    sizes = np.bincount(env, lengths, num_envs).astype(int)
-    slots = sizes
-    if buffer.frames is not None and steps.next_obs is not None:
+    lengths = np.concatenate([x.lengths[x.chosen] for x in datasets])
+    total = int(lengths.sum())
+    check_memory(buffer, datasets[0].steps, total, device)
+    if all(len(x.env_stops) == num_envs for x in datasets):
+        env = np.concatenate([x.env[x.chosen] for x in datasets])
+    else:
+        env = _assign_envs(lengths, num_envs)
+    slots = np.bincount(env, lengths, num_envs).astype(int) * slots_per_step
+    if buffer.frames is not None and datasets[0].steps.next_obs is not None:
         # Each episode's final observation takes a slot, and each env has one to spare.
-        slots = sizes + np.bincount(env, minlength=num_envs) - 1
+        slots += np.bincount(env, minlength=num_envs) - 1
     needed = int(slots.max())
     if resize:
+        needed = max(needed, *(steps for _, steps in executor_of(buffer).spec.steps_needed()))
         buffer = dataclasses.replace(buffer, capacity=needed * num_envs)
     elif -(-buffer.capacity // num_envs) < needed:
-        raise ValueError(
-            f"capacity={buffer.capacity} would drop some of the {stops[-1]} steps. Give at least "
-            f"{needed * num_envs}, or leave it out."
-        )
-
-    # With the episodes sorted by env, a step's place leads to its episode, and so to its row.
-    order = np.argsort(env, kind="stable")
-    sorted_stops = np.cumsum(lengths[order])
-    shifts, starts = stops[order] - sorted_stops, np.cumsum(sizes) - sizes
-    longest = int(sizes.max())
-    row_bytes = sum(x.row_bytes for x in jax.tree.leaves(steps)) + INDEX_BYTES
-    blocks = min(-(-longest * num_envs * row_bytes // _BLOCK_BYTES), _MAX_BLOCKS)
-    block = -(-longest // blocks)
-
-    placed, state = _init(buffer, steps, device)
-    target = device
-    if isinstance(placed, ShardedBuffer):
-        target = NamedSharding(placed.mesh, PartitionSpec(None, placed.axis_name))
-    for start in track(range(0, longest, block)):
-        t = np.arange(start, start + block)[:, None]
-        mask = t < sizes
-        place = (starts + t)[mask]
-        rows = place + shifts[np.searchsorted(sorted_stops, place, "right")]
-        part = _gather(steps, rows, mask[:, 0] if buffer.num_envs is None else mask)
-        state = jax.block_until_ready(_extend(placed, state, *jax.device_put(part, target)))
-        del part
-    return placed, state
+        raise _too_small(buffer, total, f"at least {needed * num_envs}")
+    segments = list(_segments(datasets, env, bool(buffer.on_episode_end)))
+    while True:
+        with _naming_alternatives():
+            placed, state = _add_segments(buffer, segments, example, device, track)
+        if (stored := int(placed.size(state))) == total:
+            return placed, state
+        # `Frames` had to store some observations whole, which takes more slots.
+        if not resize:
+            raise _too_small(buffer, total, "more")
+        needed = math.ceil(needed * max(1.02 * total / max(stored, 1), 1.1))
+        buffer = dataclasses.replace(buffer, capacity=needed * num_envs)
+        del state
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _extend(buffer: Buffer | ShardedBuffer, state: State, steps: Step, mask: Any) -> State:
-    return buffer.extend(state, steps, mask)
-
-
-def _example(steps: Step) -> PyTree:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(
-            x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
-        ),
-        steps,
+def _too_small(buffer: Buffer, steps: int, wanted: str) -> ValueError:
+    return ValueError(
+        f"capacity={buffer.capacity} would drop some of the {steps} steps. Give {wanted}, or leave "
+        "it out."
     )
 
 
-def _init(buffer: Buffer, steps: Step, device: Device) -> tuple[Buffer | ShardedBuffer, State]:
+@contextlib.contextmanager
+def _naming_alternatives() -> Iterator[None]:
+    """What else the process holds may leave too little memory for a store that would fit alone."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        raise MemoryError(f"The dataset does not fit in memory. {_TOO_LARGE} ({error})") from error
+
+
+def _segments(datasets: Sequence[Dataset], env: np.ndarray, has_hooks: bool) -> Iterator[_Segment]:
+    edges = np.cumsum([len(x.chosen) for x in datasets])[:-1]
+    for dataset, own in zip(datasets, np.split(env, edges), strict=True):
+        had_hooks = np.broadcast_to(dataset.had_hooks & has_hooks, dataset.stops.shape)
+        for kind in (True, False):  # An episode that was open is the last of its env.
+            if (at := had_hooks[dataset.chosen] == kind).any():
+                chosen = dataset.chosen[at]
+                yield _Segment(
+                    dataset.steps, dataset.stops[chosen], dataset.lengths[chosen], own[at], kind
+                )
+
+
+def _on(device: Device) -> Any:
+    return (
+        jax.default_device(device) if isinstance(device, jax.Device) else contextlib.nullcontext()
+    )
+
+
+def _add_segments(
+    buffer: Buffer,
+    segments: list[_Segment],
+    example: PyTree,
+    device: Device,
+    track: Callable[[Iterable[Any]], Iterable[Any]],
+) -> tuple[Any, State]:
+    num_envs = buffer.num_envs or 1
+    sizes = [np.bincount(x.env, x.lengths, num_envs).astype(int) for x in segments]
+    longest = int(max(map(np.max, sizes)))
+    row_bytes = sum(x.row_bytes for x in jax.tree.leaves(segments[0].steps)) + INDEX_BYTES
+    nbytes = longest * num_envs * row_bytes
+    blocks = max(min(-(-nbytes // _BLOCK_BYTES), _TARGET_BLOCKS), -(-nbytes // _MAX_BLOCK_BYTES))
+    block = -(-longest // blocks)
+
+    placed: Any = buffer
+    target = device
     if (axis := mesh_axis(device)) is not None:
-        sharded = ShardedBuffer(buffer, device.mesh, axis)
-        return sharded, sharded.init(_example(steps))
-    with contextlib.nullcontext() if device is None else jax.default_device(device):
-        return buffer, jax.device_put(buffer.init(_example(steps)), device)
+        placed = ShardedBuffer(buffer, device.mesh, axis)
+        target = NamedSharding(device.mesh, PartitionSpec(None, axis))
+    with _on(device):
+        state = placed.init(example)
+    state = state if axis else jax.device_put(state, device)
+    extend = single_op(executor_of(placed), write.extend)
+    for segment, size in zip(segments, sizes, strict=True):
+        # With the episodes sorted by env, a step's position gives its episode, and so its row.
+        order = np.argsort(segment.env, kind="stable")
+        sorted_stops = np.cumsum(segment.lengths[order])
+        shifts = segment.stops[order] - sorted_stops
+        for start in track(range(0, size.max(), block)):
+            t = np.arange(start, start + block)[:, None]
+            mask = t < size
+            place = (np.cumsum(size) - size + t)[mask]
+            rows = place + shifts[np.searchsorted(sorted_stops, place, "right")]
+            mask = mask[:, 0] if buffer.num_envs is None else mask
+            steps, mask = jax.device_put((_gather(segment.steps, rows, mask), mask), target)
+            steps = jax.tree.map(as_leaf, segment.steps, steps)
+            state, _ = extend(state, steps, mask, skips_hooks=segment.had_hooks)
+            del steps
+            jax.block_until_ready(state)
+    return placed, state
 
 
-def _gather(steps: Step, rows: np.ndarray, mask: np.ndarray) -> tuple[Step, np.ndarray]:
-    """A block that holds `rows` where `mask` is set, and the mask."""
+def _gather(steps: Step, rows: np.ndarray, mask: np.ndarray) -> Step:
+    """Returns a block with the given `rows` where `mask` is set."""
     order = np.argsort(rows, kind="stable")
-    rows, places = rows[order], np.flatnonzero(mask)[order]
+    rows = rows[order]
+    places = np.flatnonzero(mask)[order]
 
     def gather(column: Column) -> np.ndarray:
         block = np.zeros((mask.size, *column.shape[1:]), column.dtype)
         block[places] = column.take(rows)
         return block.reshape(*mask.shape, *column.shape[1:])
 
-    return jax.tree.map(gather, steps), mask
+    return jax.tree.map(gather, steps)
 
 
-def _deal(lengths: np.ndarray, num_envs: int) -> np.ndarray:
-    """An env for each episode. Each in turn goes to the env that has the fewest steps."""
-    heap, envs = [(0, env) for env in range(num_envs)], []
+def _assign_envs(lengths: np.ndarray, num_envs: int) -> np.ndarray:
+    """Assigns each episode in turn to the env that has the fewest steps so far."""
+    heap = [(0, env) for env in range(min(num_envs, len(lengths)))]
+    envs = []
     for length in lengths.tolist():
         size, env = heap[0]
         heapq.heapreplace(heap, (size + length, env))

@@ -1,49 +1,68 @@
-"""`load`: from a format's arrays, to columns, to steps in episodes, to a buffer."""
+"""`load`, `merge` and `episodes`: each reads its sources as datasets, then stores or lists them."""
 
-import contextlib
+import dataclasses
 import functools
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
+from warnings import warn
 
+import jax
 import numpy as np
 
-from jaxreplay import Buffer, State, Steps, Transitions
-from jaxreplay.datasets import _ends, _fields, _fill, _formats, _meaning, _names, _table
-from jaxreplay.datasets._columns import Column
-from jaxreplay.datasets._names import Names
-from jaxreplay.datasets._recording import Recording, check_choice, require
-from jaxreplay.datasets._table import Table
+from jaxreplay import Buffer, State, Step, Steps, Transitions
+from jaxreplay._config import same_values
+from jaxreplay._saving import description
+from jaxreplay._schema import Schema
+from jaxreplay._spec import MAX_SLOTS
+from jaxreplay.datasets import _episodes, _fill
+from jaxreplay.datasets._dataset import Dataset
+from jaxreplay.datasets._infer.interpret import interpret
+from jaxreplay.datasets._readers import detect
+from jaxreplay.datasets._reading import ARGUMENTS, Reading
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any] | Any
+
+_SAMPLERS = {"priority", "sampler"}  # Two names for one option.
+_PLACEHOLDER = 2**27  # A capacity that views accept, until the episodes are known.
 
 
 def load(
-    path: str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]],
+    path: Source,
     *,
+    episodes: Any | Callable[[dict[str, np.ndarray]], Any] = None,
+    episode_extras: str | Sequence[str] = (),
     fields: Mapping[str, str | Sequence[str] | None] | None = None,
     skip: str | Sequence[str] = (),
     time_limit: int | None = None,
     jumps: Literal["cut", "keep"] | None = None,
-    rows: Literal["departure", "arrival", "final"] | None = None,
+    rows: Literal["departure", "arrival", "final", "dreamer"] | None = None,
     axes: Literal["TE", "ET", "T"] | None = None,
     progress: bool = False,
     device: Any = None,
     **buffer_options: Any,
 ) -> tuple[Any, State]:
-    """Returns a buffer and its state, holding every step of another tool's dataset.
+    """Returns a buffer and its state, storing the episodes of a dataset.
 
     Episode ends and final observations are kept, and an episode that ends with no flag reads as
-    truncated. Arrays that are no field of a `Step` become its `extras`. Nothing is unpickled.
+    truncated. Arrays that match no field of a `Step` become its `extras`. Nothing is unpickled.
 
     Args:
-        path: A mapping of arrays `[N, ...]`, or an iterable of them with one episode each; an
-            `.npz`, HDF5 or Parquet file, or a folder of them; a Minari dataset (its folder, its id
-            or the object), a LeRobot dataset or a flashbax Vault.
+        path: The source. A mapping of arrays `[N, ...]`, such as a dict, a zarr group or a
+            DataFrame, or an iterable of them with one episode each; an `.npz`, HDF5 or Parquet
+            file, or a folder of them; a Minari dataset (its folder, its id or the object), a
+            LeRobot dataset or a flashbax Vault. Also a `(buffer, state)` pair, a `StatefulBuffer`
+            or a folder that `save` wrote, whose options carry over unless others are given.
+        episodes: Which rows of the table of `episodes` to load: indices, a boolean for each, or a
+            function from the table to either. They are stored in the source's order.
+        episode_extras: Columns of numbers in that table, to repeat in each step's `extras`. An
+            extra that had such a name gets `step_` in front.
         fields: The array or group that holds a field of `Step`, where its name is not a usual
             one: `{"obs": "pixels"}`. A list of names gives a dict, and `None` means not recorded.
-            `"done"` is an end of either kind, `"alive"` is 0 at a termination, and `"episode"`
-            holds episode ids.
-        skip: Arrays or groups to leave out, such as `"infos/qpos"`.
+            `"done"` is an end of either kind, `"alive"` is 0 at a termination, `"valid"` is 0 on
+            padding, and `"episode"` holds episode ids. `"ends"`, `"starts"` and `"lengths"` have
+            one number for each episode, and an end is the row after the last.
+        skip: Arrays or groups to leave out, such as `"infos/qpos"`; also files of a folder.
         time_limit: Episodes that reach this many steps are truncated there.
         jumps: What to do where `next_obs` is not the next row's `obs` although no flag is set:
             `"cut"` ends the episode and `"keep"` does not. By default they are cut, unless most
@@ -51,18 +70,18 @@ def load(
         rows: `"departure"` if a row holds an observation and what followed it. `"arrival"` if it
             holds what led to the observation, so that an episode's first row is its reset.
             `"final"` is as departure, but an episode's last row holds only its final observation.
+            `"dreamer"` is as arrival, but a row holds the action that followed its observation.
         axes: `"TE"` for arrays `[T, E, ...]` and `"ET"` for `[E, T, ...]`, where each env's last
             row ends an episode. `"T"` says that a second axis, such as agents, belongs to the step.
         progress: Shows a progress bar.
         device: The `jax.Device` for the store. A `NamedSharding` over one axis of a mesh gives a
             `ShardedBuffer` in place of the `Buffer`.
         **buffer_options: For `Buffer`. `capacity` defaults to what the data needs, and less is
-            refused. `num_envs` defaults to the file's; another shares out whole episodes.
+            refused. `num_envs` defaults to the file's; other values redistribute whole episodes.
 
     Raises:
-        ValueError: If the file is ambiguous. The message names the argument that settles it, as
-            does the warning about a reading that is only likely.
-        MemoryError: If the file declares more than the device could hold.
+        ValueError: If the file is ambiguous. The message names the argument that resolves it.
+        MemoryError: If the device cannot hold the steps. `open` leaves large arrays in the files.
 
     Examples:
         >>> buffer, state = load({"obs": [0, 1, 7], "rewards": [1, 2, 4], "timeouts": [0, 1, 0]})
@@ -72,94 +91,166 @@ def load(
         >>> buffer.contents(state).data.next_obs.tolist(), buffer.stats(state).terminations
         ([1, 2], 1)
     """
-    _check(fields, time_limit, progress)
-    check_choice("jumps", jumps, "cut", "keep")
-    check_choice("rows", rows, "departure", "arrival", "final")
-    check_choice("axes", axes, "TE", "ET", "T")
+    with Reading(fields, skip, time_limit, jumps, rows, axes, progress) as reading:
+        dataset = read(path, reading, buffer_options, device, stores_all=episodes is None)
+        dataset = prepared(dataset, reading, episodes, episode_extras)
+        issue_warnings(reading)
+        return store([dataset], buffer_options, device, reading)
+
+
+def merge(
+    *sources: Source, progress: bool = False, device: Any = None, **buffer_options: Any
+) -> tuple[Any, State]:
+    """Returns one buffer and its state, with the episodes of all sources, none joined.
+
+    Args:
+        *sources: What `load` takes. Their steps must have one structure. For a file that needs
+            arguments, pass what `load` returns.
+        progress: Shows a progress bar.
+        device: As for `load`.
+        **buffer_options: For `Buffer`. An option in which the sources' buffers differ must be
+            given. `capacity` defaults to what the data needs, and `num_envs` to that of the
+            sources if they agree, and otherwise to `None`.
+
+    Examples:
+        >>> first, second = load([{"obs": [0, 1, 2]}]), load([{"obs": [7, 8]}])
+        >>> buffer, state = merge(first, second)
+        >>> buffer.contents(state).data.truncated.tolist()
+        [False, False, True, False, True]
+    """
+    if not sources:
+        raise TypeError("merge needs at least one source, such as (buffer, state) or a path.")
+    with Reading(progress=progress) as reading:
+        datasets = [read(source, reading, buffer_options, device) for source in sources]
+        datasets = [dataset.storable(reading.warnings) for dataset in datasets]
+        issue_warnings(reading)
+        return store(datasets, buffer_options, device, reading)
+
+
+def episodes(source: Source, **reading: Any) -> dict[str, np.ndarray]:
+    """Returns a table with a row for each episode: a dict of `[K]` columns, fit for a DataFrame.
+
+    The columns are `index`, `length`, `return` if there are rewards, `terminated` and `name`, and
+    what the file says of each episode, such as `success`, `task` or `split/train`. Those of a
+    buffer also have `env` and `start`, which make the `StepId` of their first step. No steps are
+    stored, and large arrays are read only if nothing else shows where episodes end.
+
+    Args:
+        source: What `load` takes.
+        **reading: `load`'s `fields`, `skip`, `time_limit`, `jumps`, `rows`, `axes` and `progress`.
+
+    Examples:
+        >>> table = episodes({"obs": [0, 1, 7], "rewards": [1, 2, 4], "timeouts": [0, 1, 0]})
+        >>> table["length"].tolist(), table["return"].tolist()
+        ([2, 1], [3.0, 4.0])
+    """
+    if unknown := [name for name in reading if name not in ARGUMENTS]:
+        raise TypeError(f"episodes takes the arguments {ARGUMENTS}, but got {unknown[0]!r}.")
+    with Reading(**reading) as opened:
+        table = _episodes.table_of(read(source, opened, {}, None, stores_all=False))
+        issue_warnings(opened)
+        return table
+
+
+def issue_warnings(reading: Reading) -> None:
+    for warning in reading.warnings:
+        warn(warning, stacklevel=3)
+
+
+def read(
+    source: Source, reading: Reading, given: dict[str, Any], device: Any, stores_all: bool = True
+) -> Dataset:
+    """`given` has the caller's options for `Buffer`."""
     _fill.mesh_axis(device)
-    fields, skip = fields or {}, [skip] if isinstance(skip, str) else skip
-    bar = functools.partial(_bar, progress)
+    found = detect.read(source, reading, given)
+    if isinstance(found, Dataset):
+        return found
 
-    with contextlib.ExitStack() as files:
-        named = [name for value in fields.values() for name in _names.listed(value)]
-        recording = _formats.read(path, named, files)
-        table, names = _tabulate(recording, bar(recording.parts, "Opening"), fields, skip, axes)
-        defaults: dict[str, Any] = {
-            "capacity": 2**27,  # Until the episodes are known, any that the views accept will do.
-            "num_envs": _fill.default_num_envs(table.envs, device),
-            "frames": recording.frames,
-        }
-        buffer = Buffer(**defaults | buffer_options)
-        data, others = _fields.steps(table, names), _fields.others(table, names)
-        declared = [data.extras, [x for x in others.values() if isinstance(x, Column)]]
-        _fill.require_room(buffer, data.replace(extras=declared), device)
+    def buffer(num_envs: int | None, options: dict[str, Any]) -> Buffer:
+        return _buffer(num_envs, options | given, device)
 
-        doubts: list[str] = []
-        if extras := _fields.extras(others, doubts):
-            data = data.replace(extras=extras)
-        steps, env_stops = _meaning.interpret(
-            data,
-            table,
-            names,
-            doubts,
-            time_limit=time_limit and int(time_limit),
-            jumps=jumps,
-            rows=rows,
-            axes=axes or recording.axes,
-            reads_across_steps=_reads_across_steps(buffer),
-        )
-        if jumps == "keep" and buffer.frames is not None and _ends.has_inner_jumps(steps):
-            raise ValueError(
-                "frames stores each observation once, so with jumps='keep' some next_obs would be "
-                "lost. Pass jumps='cut' or frames=None."
+    def check_size(columns: Step, num_envs: int | None, options: dict[str, Any]) -> None:
+        length = jax.tree.leaves(columns)[0].shape[0]
+        if stores_all:
+            _fill.check_memory(buffer(num_envs, options), columns, length, device)
+        elif length > MAX_SLOTS:
+            raise MemoryError(
+                f"The dataset declares {length:,} steps, and the limit is {MAX_SLOTS:,}. Give a "
+                "part."
             )
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=2)
-        return _fill.fill(
-            buffer,
-            steps,
-            env_stops,
-            resize="capacity" not in buffer_options,
-            device=device,
-            track=lambda blocks: bar(blocks, "Loading"),
-        )
+
+    options = {"frames": found.frames} if found.frames else {}
+    return interpret(found, reading, check_size, _reads_across_steps(buffer(None, options)))
 
 
-def _check(fields: Any, time_limit: Any, progress: Any) -> None:
-    if not isinstance(fields, Mapping | None):
-        raise TypeError(f"fields must be a dict such as {{'obs': 'pixels'}}, got {fields!r}.")
-    if not isinstance(progress, bool):
-        raise TypeError(f"progress must be True or False, got {progress!r}.")
-    if time_limit is not None:
-        if np.shape(time_limit) or np.asarray(time_limit).dtype.kind not in "iu":
-            raise TypeError(f"time_limit must be an int, got {time_limit!r}.")
-        if time_limit < 1:
-            raise ValueError(f"time_limit must be at least 1, got {time_limit}.")
+def prepared(
+    dataset: Dataset, reading: Reading, choice: Any, extras: Any, reads_large: bool = True
+) -> Dataset:
+    """Applies `load`'s `episodes` and `episode_extras`."""
+    dataset = _episodes.choose(dataset, choice).storable(reading.warnings, reads_large)
+    return _episodes.with_episode_extras(dataset, [extras] if isinstance(extras, str) else extras)
 
 
-def _bar(progress: bool, items: Iterable[Any], title: str) -> Iterable[Any]:
-    return require("tqdm.auto").tqdm(items, title, unit=" parts") if progress else items
+def new_buffer(datasets: Sequence[Dataset], given: dict[str, Any], device: Any) -> Buffer:
+    """Returns the buffer with the caller's options, and otherwise those that carry over."""
+    counts = {dataset.num_envs for dataset in datasets}
+    options: dict[str, Any] = {}
+    for dataset in datasets:
+        for name, value in dataset.options.items():
+            if name in given or (name in _SAMPLERS and given.keys() & _SAMPLERS):
+                continue
+            if isinstance(value, description.Undescribed):
+                raise ValueError(
+                    f"The save's buffer had {name}={value}, which only your program can rebuild. "
+                    f"Pass {name}= with that or another value."
+                )
+            first = options.setdefault(name, value)
+            if len({*map(jax.tree.structure, (first, value))}) > 1 or not same_values(first, value):
+                raise ValueError(
+                    f"The sources differ in {name}: {first!r} and {value!r}. Pass the {name}= that "
+                    "the merged buffer should have."
+                )
+    return _buffer(counts.pop() if len(counts) == 1 else None, options | given, device)
 
 
-def _tabulate(
-    recording: Recording,
-    unread: Iterable[Any],
-    fields: _names.Fields,
-    skip: Sequence[str],
-    axes: str | None,
-) -> tuple[Table, Names]:
-    parts = list(unread)
-    examples = {name: x for part in parts for name, x in part.items()}
-    if not examples:
-        raise ValueError("The dataset holds no steps.")
-    has_axes = axes in ("TE", "ET")
-    if has_axes and (recording.axes or recording.are_episodes or len(parts) > 1):
-        raise ValueError(
-            f"axes={axes!r} is for one set of arrays, but this dataset comes in episodes or keeps "
-            "its envs itself. Leave axes out, or join the arrays and pass them in one dict."
-        )
-    names = _names.choose(examples, fields, skip, recording.fields, leading=1 + has_axes)
-    return _table.tabulate(recording, parts, names, axes), names
+def _buffer(num_envs: int | None, options: dict[str, Any], device: Any) -> Buffer:
+    defaults: dict[str, Any] = {"capacity": _PLACEHOLDER}
+    defaults["num_envs"] = _fill.default_num_envs(num_envs, device)
+    return Buffer(**defaults | options)
+
+
+def store(
+    datasets: Sequence[Dataset], given: dict[str, Any], device: Any, reading: Reading
+) -> tuple[Any, State]:
+    device = device or datasets[0].device
+    return _fill.fill(
+        new_buffer(datasets, given, device),
+        datasets,
+        _common_example(datasets),
+        resize="capacity" not in given,
+        device=device,
+        track=functools.partial(reading.track, title="Loading"),
+    )
+
+
+def _common_example(datasets: Sequence[Dataset]) -> Any:
+    """It has the flags that all sources have, so that each one's steps can still be added."""
+    first, *others = (Schema.of(dataset.example) for dataset in datasets)
+    for number, schema in enumerate(others, 1):
+        if (schema.recorded, schema.plain) != (first.recorded, first.plain):
+            ours, theirs = first.leaves, schema.leaves
+            leaves = [
+                f"{name} is {ours.get(name, 'absent')} and {theirs.get(name, 'absent')}"
+                for name in ours | theirs
+                if ours.get(name) != theirs.get(name)
+            ]
+            raise ValueError(
+                f"The steps of sources 0 and {number} differ: "
+                f"{'; '.join(leaves[:12]) or 'their leaves are in other containers'}. Load them "
+                "with one structure; fields={'extras': None} leaves out the extras."
+            )
+    flags = [x for x in first.required_flags if all(x in y.required_flags for y in others)]
+    return dataclasses.replace(first, required_flags=tuple(flags)).example
 
 
 def _reads_across_steps(buffer: Buffer) -> bool:

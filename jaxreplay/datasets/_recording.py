@@ -1,17 +1,18 @@
-"""What every format is read into: named arrays, which have no meaning yet."""
+"""The common output of all readers: named arrays that are not yet assigned to fields."""
 
 import dataclasses
-import importlib
+import functools
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay import Frames
-from jaxreplay.datasets._sources import Source
+from jaxreplay import Frames, _arguments
+from jaxreplay.datasets._sources import Shape, Source, whole
 
 PyTree = Any
 
@@ -22,42 +23,98 @@ PADDED_INFOS = "jaxreplay_padded_infos"
 
 @dataclasses.dataclass(frozen=True)
 class Unreadable:
-    """Stands for an array that cannot be loaded. `reason` follows its name in a sentence."""
+    """A placeholder for an array that cannot be loaded. Messages put `reason` after its name."""
 
     reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Text(Unreadable):
+    """An array of text. A buffer cannot store it, but it may identify or describe episodes."""
+
+    shape: Shape
+    read: Callable[[], Any]
+
+    def strings(self) -> np.ndarray:
+        values = np.ravel(np.asarray(self.read(), object))
+        return np.array([*map(as_fact, values)], object).reshape(self.shape)
+
+
+def text(shape: Shape, read: Callable[[], Any]) -> Text:
+    return Text("holds text, not numbers", shape, read)
+
+
+def as_fact(value: Any) -> Any:
+    """Returns a number or a string as a Python value, and `None` for anything else."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.item() if value.size == 1 else None
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str | int | float) else None
 
 
 PICKLED = Unreadable("holds pickled objects, which are never loaded")
 
 Arrays = dict[str, Source | Unreadable]
-"""By name, with "/" between groups."""
+"""Arrays by name, with "/" between groups."""
+
+
+@dataclasses.dataclass
+class Part:
+    """A run of rows: a file, a group, or an item of a list.
+
+    Attributes:
+        arrays: Its arrays.
+        name: Its path inside the dataset.
+        facts: Reads what the format says about it, such as `success` or `task`.
+        lengths: The rows of each of its episodes, if the format lists them.
+        follows: False if it is known not to continue the part before it.
+        missing: For arrays that cannot be read, the file that is not there.
+    """
+
+    arrays: Arrays
+    name: str = ""
+    facts: Callable[[], Mapping[str, Any]] = dict
+    lengths: np.ndarray | None = None
+    follows: bool = True
+    missing: dict[str, Path] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """The arrays of a dataset, and what its format says about them.
+    """The arrays of a dataset, and the metadata that its format provides.
 
     Attributes:
-        parts: Runs of rows, to be laid end to end: in time order, one env after another.
-        are_episodes: Whether each part is an episode.
+        parts: To be concatenated: in time order, one env after another.
+        parts_are: `"episodes"` if each is exactly one, `"files"` if each ends an episode but may
+            hold several, and `"rows"` if an episode may continue in the next.
         lengths: The rows of each env, if the format has envs.
-        axes: `"T"` if the format leaves no doubt that a row is one step.
+        axes: `"T"` if the format guarantees that a row is one step.
+        rows: The format's value of `load`'s `rows`, if it has one.
         fields: Names that mean something else in this format than they usually do.
         frames: The stacking that the format's own tool applies when it samples.
+        is_continuous: Whether the format guarantees that `next_obs` is the following `obs`.
     """
 
-    parts: Iterable[Arrays]
-    are_episodes: bool = False
+    parts: Iterable[Part]
+    parts_are: Literal["episodes", "files", "rows"] = "rows"
     lengths: tuple[int, ...] | None = None
     axes: str | None = None
+    rows: str | None = None
     fields: Mapping[str, str] = dataclasses.field(default_factory=dict)
     frames: Frames | None = None
+    is_continuous: bool = False
 
 
-def unless_numbers(dtype: np.dtype) -> Unreadable | None:
-    if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number):
-        return None
-    return Unreadable(f"holds {dtype}, not numbers")
+@functools.cache
+def is_numeric(dtype: np.dtype) -> bool:
+    return dtype == np.bool_ or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
+
+
+def if_numeric(source: Source) -> Source | Unreadable:
+    if source.dtype.kind in "SUT":
+        return text(source.shape, functools.partial(whole, source))
+    return source if is_numeric(source.dtype) else Unreadable(f"holds {source.dtype}, not numbers")
 
 
 def in_numerical_order(name: str) -> list[Any]:
@@ -71,13 +128,8 @@ def check_choice(name: str, value: Any, *allowed: str) -> None:
 
 
 def require(package: str) -> Any:
-    """Imports a package of the extra."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise ImportError(
-            f'This needs {package}. In a clone of jaxreplay, run: pip install ".[datasets]"'
-        ) from error
+    """Imports a package of the `datasets` extra, or says how to install it."""
+    return _arguments.require(package, "This dataset", "datasets")
 
 
 def is_within(name: str, group: str) -> bool:
@@ -85,7 +137,7 @@ def is_within(name: str, group: str) -> bool:
 
 
 def name_of(path: tuple[Any, ...]) -> str:
-    """The name of a pytree path. Positions are spelled `_index_0`, as Minari spells them."""
+    """Returns the name of a pytree path. Positions are spelled `_index_0`, as in Minari."""
     return "/".join(
         f"_index_{key.idx}" if hasattr(key, "idx") else jax.tree_util.keystr((key,), simple=True)
         for key in path
@@ -93,12 +145,25 @@ def name_of(path: tuple[Any, ...]) -> str:
 
 
 def flatten(tree: PyTree, is_leaf: Any = None) -> dict[str, Any]:
-    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+    named: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf):
+        add_named(named, name_of(path), leaf)
+    return named
+
+
+def add_named(named: dict[str, Any], name: str, value: Any) -> None:
+    if name in named or "" in name.split("/"):
+        raise ValueError(
+            f"The key {name!r} is empty, or two keys read like that once they are joined with "
+            "'/'. Give each leaf a key of its own."
+        )
+    named[name] = value
 
 
 def nest(arrays: Mapping[str, Any]) -> PyTree:
     """Turns names back into dicts and tuples."""
-    tree, groups = {}, dict[str, dict[str, Any]]()
+    tree = {}
+    groups = dict[str, dict[str, Any]]()
     for name, array in arrays.items():
         head, _, rest = name.partition("/")
         if head in arrays or not rest:

@@ -1,6 +1,6 @@
 """Adapters that turn what an env returns into `Step`s, masks and the example for `init`.
 
-They go by each package's protocol, so importing this module imports none of the packages.
+They rely only on each package's protocol, so importing this module imports none of the packages.
 """
 
 from jaxreplay.envs._brax import brax_example, brax_step

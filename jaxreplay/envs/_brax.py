@@ -1,4 +1,4 @@
-"""Brax's API, which MuJoCo Playground and gymnax's Brax wrapper follow too."""
+"""The adapter for Brax's API, which MuJoCo Playground and gymnax's Brax wrapper follow too."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jaxreplay._step import PyTree, Step
 from jaxreplay.envs._common import as_array, is_a, require
 from jaxreplay.envs._gymnax import gymnax_example
 
-_ERASED = "MuJoCo Playground's full_reset=True erases the flag that marks a time limit."
+_FLAG_ERASED = "MuJoCo Playground's full_reset=True erases the flag that marks a time limit."
 
 
 def brax_example(env: Any, *, time_limit: int | None = None) -> Step:
@@ -18,10 +18,10 @@ def brax_example(env: Any, *, time_limit: int | None = None) -> Step:
 
     Args:
         env: A Brax or MuJoCo Playground env, batched or not, with all its wrappers.
-        time_limit: What you give to `brax_step`. It is checked here, where the env is known.
+        time_limit: The value that you pass to `brax_step`. It is checked against the env here.
 
     Raises:
-        ValueError: If the env needs `time_limit`, or has another.
+        ValueError: If `time_limit` is required and missing, or differs from the env's.
 
     Examples:
         >>> from types import SimpleNamespace
@@ -37,9 +37,11 @@ def brax_example(env: Any, *, time_limit: int | None = None) -> Step:
             f"time_limit={length}."
         )
     if time_limit is None and length is not None and getattr(env, "_full_reset", False):
-        raise ValueError(f"{_ERASED} Pass time_limit={length} to both brax_example and brax_step.")
+        raise ValueError(
+            f"{_FLAG_ERASED} Pass time_limit={length} to both brax_example and brax_step."
+        )
     if is_a(getattr(env, "unwrapped", env), "GymnaxToBraxWrapper"):
-        # Its sizes count the leaves of a space, and not their elements.
+        # This wrapper's sizes count the leaves of a space, and not their elements.
         return gymnax_example(env.unwrapped.env).replace(next_obs=None)
     obs = jax.tree.map(np.zeros, env.observation_size, is_leaf=lambda x: isinstance(x, tuple))
     return Step(obs, np.zeros(env.action_size), 0.0, terminated=False, truncated=False)
@@ -55,9 +57,12 @@ def brax_step(obs: PyTree, action: Any, next_state: Any, *, time_limit: int | No
         obs: `[E, ...]`, or without `E` for one env. The observation acted on.
         action: `[E, ...]`. The action taken.
         next_state: What `env.step` returned.
-        time_limit: The env's `episode_length`, a Python int. Needed with MuJoCo Playground's
-            `full_reset=True`, which erases the truncation flag: every end at the limit is then
-            a truncation.
+        time_limit: The env's `episode_length`, a Python int. Required for a MuJoCo Playground env
+            under `jit`, or with `full_reset=True`. That option erases the truncation flag, so
+            with it every end at the limit is a truncation.
+
+    Raises:
+        ValueError: If `time_limit` is required and missing.
 
     Examples:
         >>> from types import SimpleNamespace
@@ -69,17 +74,25 @@ def brax_step(obs: PyTree, action: Any, next_state: Any, *, time_limit: int | No
     require("brax_step", next_state, "the State that a Brax env returned", "done")
     if time_limit is not None:
         time_limit = _arguments.integer("time_limit", time_limit)
-    done, info = as_array(next_state.done) != 0, next_state.info
+    done = as_array(next_state.done) != 0
+    info = next_state.info
     # Without Brax's EpisodeWrapper there is no time limit, and no such entry.
     limited = info.get("truncation", 0) != 0
     if "truncated" in info and "terminated" in info:  # gymnax's own limit.
         limited = limited | ((info["truncated"] != 0) & (info["terminated"] == 0))
     if "AutoResetWrapper_done_count" in info and "episode_metrics" in info:
-        # An episode of no steps has ended: the info is that of the reset, except for "steps".
+        # An ended episode of length 0 means that the reset replaced the info, except for "steps".
         erased = done & (info["episode_metrics"]["length"] == 0)
         if time_limit is not None:
             limited = limited | (erased & (info["steps"] >= time_limit))
-        elif not isinstance(erased, jax.core.Tracer) and erased.any():
-            raise ValueError(f"{_ERASED} Pass the env's episode_length to brax_step as time_limit.")
+        elif isinstance(erased, jax.core.Tracer):
+            raise ValueError(
+                f"{_FLAG_ERASED} A traced state does not show whether the env has that option, "
+                "so pass the env's episode_length to brax_step as time_limit."
+            )
+        elif erased.any():
+            raise ValueError(
+                f"{_FLAG_ERASED} Pass the env's episode_length to brax_step as time_limit."
+            )
     truncated = done & limited
     return Step(obs, action, next_state.reward, done & ~truncated, truncated)

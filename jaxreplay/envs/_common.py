@@ -1,4 +1,4 @@
-"""What the adapters share: telling envs apart, and zeros like a space."""
+"""Helpers shared by the adapters: identifying envs, and building examples from spaces."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ def require(user: str, given: Any, kind: str, attribute: str) -> None:
 
 
 def is_a(given: Any, name: str) -> bool:
-    """`isinstance` by a class's name, or the start of its module's, which needs no import."""
+    """Like `isinstance`, but matches a class name or a package name, so it needs no import."""
     return any(
         name == cls.__name__ or cls.__module__.startswith(f"{name}.") for cls in type(given).__mro__
     )
@@ -26,19 +26,19 @@ def as_array(value: Any) -> Any:
 
 
 def zeros(name: str, spaces: PyTree) -> PyTree:
-    """Zeros like a space, or like a pytree of specs."""
+    """Returns zeros shaped like a space, or like a pytree of specs."""
 
     def one(path: Any, space: Any) -> PyTree:
         where = name + jax.tree_util.keystr(path)
         if hasattr(space, "generate_value") and not hasattr(space, "shape"):
-            # Jumanji's nested spec, which alone knows the class that holds its parts.
+            # Only Jumanji's nested spec knows its container class, so let it build a value.
             return zeros(where, jax.eval_shape(space.generate_value))
         parts = getattr(space, "spaces", None)
         if parts is not None and type(space).__name__ != "OneOf":
             return zeros(where, dict(parts) if isinstance(parts, Mapping) else tuple(parts))
         if getattr(space, "shape", None) is None or np.dtype(space.dtype).kind in "OSU":
             raise TypeError(
-                f"{where} is a {type(space).__name__}, which is no array of numbers with a fixed "
+                f"{where} is a {type(space).__name__}, which is not a numeric array with a fixed "
                 "shape. Wrap the env to drop it or to encode it as one."
             )
         return np.zeros(space.shape, space.dtype)
@@ -47,7 +47,7 @@ def zeros(name: str, spaces: PyTree) -> PyTree:
 
 
 def refuse_jumanji_autoreset(env: Any) -> None:
-    """For Jumanji's dm_env and Gym wrappers, whose `unwrapped` is the Jumanji env as given."""
+    """Refuses an autoreset inside Jumanji's dm_env or Gym wrapper, found through `unwrapped`."""
     if hasattr(getattr(env, "unwrapped", None), "next_obs_in_extras"):
         raise ValueError(
             "env has Jumanji's AutoResetWrapper inside another API's wrapper, which hides each "

@@ -1,6 +1,5 @@
-"""dm_env's time steps, which Jumanji uses too."""
+"""The adapter for dm_env's time steps, which Jumanji uses too."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,8 +48,9 @@ def dm_env_example(env: Any) -> Step:
 
 
 def _jumanji_example(env: Any) -> Step:
-    """Traced and never run. Some envs declare a spec that their time steps do not match."""
-    batch, inner = list[int](), env
+    """Traces one step for its shapes, since some envs' specs do not match their time steps."""
+    batch = list[int]()
+    inner = env
     while inner is not None:
         batch += [1] if type(inner).__name__.startswith("Vmap") else []
         inner = vars(inner).get("_env")
@@ -66,7 +66,7 @@ def _jumanji_example(env: Any) -> Step:
 
 
 def _check_ends(env: Any) -> None:
-    """Time steps do not show what made them, so this is the one place to find a lossy wrapper."""
+    """Refuses envs that hide how episodes end. Their time steps alone would not reveal it."""
     if is_a(env, "JumanjiToDMEnvWrapper"):
         refuse_jumanji_autoreset(env)
     elif getattr(env, "next_obs_in_extras", None) is False:
@@ -82,11 +82,9 @@ def _check_ends(env: Any) -> None:
     elif is_a(env, "DMEnvPoolMixin") and not any(
         c.__name__.startswith("_Dmc") for c in type(env).__mro__
     ):
-        # No error, since the steps are right for as long as no episode reaches the limit.
-        warnings.warn(
-            "EnvPool's dm API gives this env a discount of 0 at its time limit, which cannot be "
-            "told from a termination. Use envpool.make_gymnasium with GymnasiumAdapter.",
-            stacklevel=3,
+        raise ValueError(
+            "EnvPool's dm API gives this env a discount of 0 at its time limit, which looks the "
+            "same as a termination. Use envpool.make_gymnasium with GymnasiumAdapter."
         )
 
 
@@ -117,14 +115,14 @@ def dm_env_step(timestep: Any, action: PyTree, next_timestep: Any) -> tuple[Step
     last = as_array(next_timestep.last())
     final = (discount == 0).all(axis=tuple(range(last.ndim, discount.ndim)))
     extras = getattr(next_timestep, "extras", None)
-    offered = isinstance(extras, Mapping) and "next_obs" in extras
+    has_next_obs = isinstance(extras, Mapping) and "next_obs" in extras
     step = Step(
         obs=timestep.observation,
         action=action,
         reward=reward,
         terminated=last & final,
         truncated=last & ~final,
-        next_obs=next_timestep.extras["next_obs"] if offered else next_timestep.observation,
+        next_obs=next_timestep.extras["next_obs"] if has_next_obs else next_timestep.observation,
         first=as_array(timestep.first()),
         continuation=discount,
     )

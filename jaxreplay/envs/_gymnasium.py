@@ -1,4 +1,4 @@
-"""Gymnasium's API, and the ways in which ale-py, EnvPool and gymnax depart from it."""
+"""The adapter for Gymnasium's API, including the variants of ale-py, EnvPool and gymnax."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ class GymnasiumAdapter:
     """Steps a Gymnasium env, single or vector, and returns `Step`s and masks.
 
     The same loop is right in every autoreset mode. Envs that do not reset themselves are reset
-    here when their episode ends. What it returns is copied, so an env may reuse its arrays.
+    here when their episode ends. The results are copies, so an env may reuse its arrays.
 
     Args:
         env: A `gymnasium.Env` or `gymnasium.vector.VectorEnv`, which includes those of ale-py,
@@ -62,7 +62,7 @@ class GymnasiumAdapter:
         self._game_start = np.zeros(self._first.shape, int)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> PyTree:
-        """Resets the env and returns `obs`. The next step has `first`, which cuts open episodes."""
+        """Resets the env and returns `obs`. The next step's `first` truncates open episodes."""
         chosen = np.asarray((options or {}).get("reset_mask", True), bool)
         if not chosen.all() and _is_gymnax_vector(self.env):
             raise ValueError(
@@ -74,13 +74,15 @@ class GymnasiumAdapter:
         obs = _copy(self.example.obs, obs)
         if not chosen.all() and self.obs is not None and is_a(self.env.unwrapped, "EnvPoolMixin"):
             # EnvPool returns only the envs that it reset.
-            fresh, obs = obs, _copy(self.example.obs, self.obs)
+            fresh = obs
+            obs = _copy(self.example.obs, self.obs)
             for batch, rows in zip(jax.tree.leaves(obs), jax.tree.leaves(fresh), strict=True):
-                batch[_column(self.reset_info, "env_id")] = rows
+                batch[_info_column(self.reset_info, "env_id")] = rows
         if self._is_ale:
             self._game_start = _game_start(self.reset_info)
         self.obs = obs
-        self._first, self._resets_next = self._first | chosen, self._resets_next & ~chosen
+        self._first = self._first | chosen
+        self._resets_next = self._resets_next & ~chosen
         return self.obs
 
     def step(self, action: PyTree) -> tuple[Step, Any]:
@@ -92,14 +94,17 @@ class GymnasiumAdapter:
             raise ValueError("Call the adapter's reset() before its first step().")
         action = _copy(self.example.action, action)
         obs, reward, terminated, truncated, self.info = self.env.step(action)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        ended, restarted = terminated | truncated, self._restarted()
+        terminated = np.array(terminated, bool)
+        truncated = np.array(truncated, bool)
+        ended = terminated | truncated
+        restarted = self._restarted()
         mask = ~(self._resets_next & restarted)
         next_obs = self._next_obs(_copy(self.example.obs, obs), ended & restarted, mask)
         step = Step(
             self.obs, action, np.array(reward), terminated, truncated, next_obs, self._first
         )
-        self.obs, self._first = _copy(self.example.obs, obs), ended | ~mask
+        self.obs = _copy(self.example.obs, obs)
+        self._first = ended | ~mask
         if self._mode == "NextStep":
             self._resets_next = ended
         elif self._mode == "Disabled" and ended.any():
@@ -107,14 +112,15 @@ class GymnasiumAdapter:
         return step, mask
 
     def _restarted(self) -> Any:
-        """Where an autoreset that was due has happened: ale-py's `life_loss_info` plays on."""
+        """Returns which envs really reset: ale-py's `life_loss_info` terminates without a reset."""
         if not self._is_ale:
             return np.True_
-        before, self._game_start = self._game_start, _game_start(self.info)
+        before = self._game_start
+        self._game_start = _game_start(self.info)
         return before != self._game_start
 
     def _next_obs(self, obs: PyTree, ended: np.ndarray, mask: np.ndarray) -> PyTree:
-        """`obs`, with the final observation wherever the env has put a reset's in its place."""
+        """Returns `obs`, with the final observation restored wherever an autoreset replaced it."""
         info = self.info if isinstance(self.info, Mapping) else {}
         if _from_gymnax(info):
             self._check_gymnax_obs(obs, info, ~ended & mask)
@@ -133,44 +139,49 @@ class GymnasiumAdapter:
             )
         return self._with_rows(obs, info, "final_obs", ended)
 
-    def _check_gymnax_obs(self, obs: PyTree, info: Any, going_on: np.ndarray) -> None:
-        """gymnax offers its final observation at every step, and it must be the one we get."""
-        one = going_on & (np.cumsum(going_on) == 1)  # A wrapper changes all envs alike.
-        offered = self._with_rows(_copy(self.example.obs, obs), info, "final_observation", one)
-        for got, same in zip(jax.tree.leaves(obs), jax.tree.leaves(offered), strict=True):
+    def _check_gymnax_obs(self, obs: PyTree, info: Any, continuing: np.ndarray) -> None:
+        """Checks that no wrapper changed `obs`, against the copy that gymnax puts in the info."""
+        one = continuing & (np.cumsum(continuing) == 1)  # A wrapper changes all envs alike.
+        from_info = self._with_rows(_copy(self.example.obs, obs), info, "final_observation", one)
+        for got, same in zip(jax.tree.leaves(obs), jax.tree.leaves(from_info), strict=True):
             if not np.array_equal(got, np.asarray(same, got.dtype), equal_nan=True):
-                raise ValueError(_unlike("final_observation"))
+                raise ValueError(_mismatch_message("final_observation"))
 
     def _with_rows(self, obs: PyTree, info: Any, key: str, chosen: np.ndarray) -> PyTree:
         """Writes `info[key]` into the chosen envs of `obs`."""
-        like, given = self.example.obs, jax.device_get(info[key])
+        like = self.example.obs
+        given = jax.device_get(info[key])
         if self.num_envs is None:
-            return _final(like, given, key) if chosen else obs
+            return _copy_final_obs(like, given, key) if chosen else obs
         # Gymnasium lists one observation per env. Others batch them as they do `obs`.
         layout: Any = jax.tree.structure(like)
         batched = isinstance(given, Mapping) or (
             isinstance(given, tuple) and layout == jax.tree.structure(given)
         )
         for i in np.flatnonzero(chosen):
-            final = _final(like, given, key, i) if batched else _final(like, given[i], key)
+            final = (
+                _copy_final_obs(like, given, key, i)
+                if batched
+                else _copy_final_obs(like, given[i], key)
+            )
             for batch, leaf in zip(jax.tree.leaves(obs), jax.tree.leaves(final), strict=True):
                 batch[i] = leaf
         return obs
 
 
-def _final(like: PyTree, given: PyTree, key: str, row: Any = None) -> PyTree:
+def _copy_final_obs(like: PyTree, given: PyTree, key: str, row: Any = None) -> PyTree:
     try:
         final = _copy(like, given, row)
     except (IndexError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(_unlike(key)) from error
+        raise ValueError(_mismatch_message(key)) from error
     if jax.tree.map(np.shape, final) != jax.tree.map(np.shape, like):
-        raise ValueError(_unlike(key))
+        raise ValueError(_mismatch_message(key))
     return final
 
 
-def _unlike(key: str) -> str:
+def _mismatch_message(key: str) -> str:
     return (
-        f'info["{key}"] is not like the observations that env returns, so an episode\'s final '
+        f"info[\"{key}\"] does not match the env's observations, so an episode's final "
         "observation is unknown. Move wrappers that change observations inside the env that "
         "resets itself."
     )
@@ -184,8 +195,8 @@ def _is_gymnax_vector(env: Any) -> bool:
     return is_a(env.unwrapped, "GymnaxToVectorGymWrapper")
 
 
-def _column(info: Any, key: str) -> np.ndarray:
-    """`[E]` values, also from behind Gymnasium's `DictInfoToList`."""
+def _info_column(info: Any, key: str) -> np.ndarray:
+    """Returns `info[key]` as `[E]` values, also behind Gymnasium's `DictInfoToList`."""
     try:
         return np.array(info[key] if isinstance(info, Mapping) else [one[key] for one in info])
     except KeyError:
@@ -196,8 +207,8 @@ def _column(info: Any, key: str) -> np.ndarray:
 
 
 def _game_start(info: Any) -> np.ndarray:
-    """The emulator's frame at which each of ale-py's games began."""
-    return _column(info, "frame_number") - _column(info, "episode_frame_number")
+    """Returns the emulator frame at which each of ale-py's games began."""
+    return _info_column(info, "frame_number") - _info_column(info, "episode_frame_number")
 
 
 def _refuse_partial_batches(env: Any) -> None:
@@ -215,7 +226,7 @@ def _refuse_partial_batches(env: Any) -> None:
 
 def _autoreset_mode(env: Any) -> str:
     if _is_gymnax_vector(env):
-        return "SameStep"  # It declares no mode.
+        return "SameStep"  # This wrapper declares no mode.
     # The attribute comes first: vector envs of one env class share and overwrite their metadata.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     name = getattr(mode, "value", mode)
@@ -228,10 +239,10 @@ def _autoreset_mode(env: Any) -> str:
 
 
 def _copy(like: PyTree, value: PyTree, row: Any = None) -> PyTree:
-    """A NumPy copy in the containers of `like`, whichever mapping or sequence the env chose."""
+    """Copies `value` to NumPy arrays in the containers of `like`, whichever the env used."""
     if isinstance(like, dict):
         return {key: _copy(part, value[key], row) for key, part in like.items()}
     if isinstance(like, tuple):
         return tuple(_copy(part, given, row) for part, given in zip(like, value, strict=True))
-    # A scalar where there is no axis: envs use actions as dict keys.
+    # Turn 0-d arrays into scalars, since some envs use actions as dict keys.
     return np.array(value if row is None else value[row])[()]

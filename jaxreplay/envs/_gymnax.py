@@ -1,4 +1,4 @@
-"""gymnax's own API."""
+"""The adapter for gymnax's API."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def gymnax_example(env: Any, params: Any = None) -> Step:
     params = env.default_params if params is None else params
     action = zeros("action_space", env.action_space(params))
 
-    # Traced and never run. Some envs declare a space that their observations do not match.
+    # Trace one step for its shapes, since some envs' spaces do not match their observations.
     def one_step(key: jax.Array, action: PyTree) -> Step:
         obs, state = env.reset(key, params)
         return gymnax_step(obs, action, env.step(key, state, action, params))

@@ -109,7 +109,8 @@ def learn(agent: TrainState, batch: Step, later: jax.Array) -> TrainState:
 
 def start(buffer: Buffer, updates: int, key: jax.Array) -> Run:
     key, reset_key, time_key, init_key = jax.random.split(key, 4)
-    (position, goal), critic = reset(reset_key, NUM_ENVS), Critic()
+    position, goal = reset(reset_key, NUM_ENVS)
+    critic = Critic()
     params = critic.init(init_key, position, goal)
     adam = optax.adam(optax.linear_schedule(3e-3, 0.0, updates))
     agent = TrainState.create(apply_fn=critic.apply, params=params, tx=adam)
@@ -123,7 +124,8 @@ def train_round(buffer: Buffer, updates: int, run: Run) -> Run:
         agent, replay, position, goal, time, key = run
         key, action_key, reset_key, sample_key, future_key = jax.random.split(key, 5)
         action = jax.random.categorical(action_key, 3 * scores(agent, position, goal))
-        moved, ended = move(position, action), time + 1 == TIME_LIMIT
+        moved = move(position, action)
+        ended = time + 1 == TIME_LIMIT
         replay = buffer.add(replay, Step(position, action, truncated=ended, next_obs=moved))
 
         batch = buffer.sample(replay, sample_key, BATCH_SIZE)
@@ -176,12 +178,14 @@ def main() -> None:
     if args.steps < ROUNDS * NUM_ENVS:
         parser.error(f"--steps must be at least {ROUNDS * NUM_ENVS}")
 
-    buffer, updates = Buffer(200_000, NUM_ENVS), ROUNDS * (args.steps // (ROUNDS * NUM_ENVS))
+    buffer = Buffer(200_000, NUM_ENVS)
+    updates = ROUNDS * (args.steps // (ROUNDS * NUM_ENVS))
     key, evaluation_key = jax.random.split(jax.random.key(args.seed))
     run = jax.jit(partial(start, buffer, updates))(key)
     # Donation lets the store be updated in place.
     advance = jax.jit(partial(train_round, buffer, updates), donate_argnums=0)
-    random, curve = evaluate(run.agent, evaluation_key, random=True), {}
+    random = evaluate(run.agent, evaluation_key, random=True)
+    curve = {}
     with tqdm(total=updates * NUM_ENVS, unit="step", unit_scale=True) as bar:
         for _ in range(ROUNDS):
             run = advance(run)

@@ -66,7 +66,8 @@ def learn(agent: Agent, batch: Transition) -> Agent:
 def evaluate(env: gymnasium.vector.VectorEnv, agent: Agent, seed: int) -> float:
     """The mean return of one greedy episode in each env."""
     obs, _ = env.reset(seed=seed)
-    total, playing = np.zeros(env.num_envs), np.ones(env.num_envs, bool)
+    total = np.zeros(env.num_envs)
+    playing = np.ones(env.num_envs, bool)
     while playing.any():
         obs, reward, terminated, truncated, _ = env.step(np.asarray(greedy(agent, obs)))
         total += playing * reward
@@ -109,7 +110,7 @@ def train(name: str, steps: int, seed: int, folder: Path) -> dict[str, float]:
     curve: dict[str, float] = {}
     if (folder / "agent").exists():
         agent, curve = load(folder, replay, agent)
-        print(f"resumed from {folder} at step {agent.step * NUM_ENVS}: {len(replay)} steps held")
+        print(f"resumed from {folder} at step {agent.step * NUM_ENVS}: {len(replay)} steps stored")
 
     done = int(agent.step)
     rng = np.random.default_rng([seed, done])

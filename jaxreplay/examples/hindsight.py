@@ -83,7 +83,9 @@ def learn(agent: Agent, batch: Transition) -> Agent:
 
 def start(buffer: Buffer, bits: int, key: jax.Array) -> Run:
     key, reset_key, init_key = jax.random.split(key, 3)
-    obs, network, adam = reset(reset_key, (NUM_ENVS, bits)), QNetwork(), optax.adam(1e-3)
+    obs = reset(reset_key, (NUM_ENVS, bits))
+    network = QNetwork()
+    adam = optax.adam(1e-3)
     params = network.init(init_key, obs)
     agent = Agent.create(apply_fn=network.apply, params=params, target_params=params, tx=adam)
     example = flip(jax.tree.map(lambda x: x[0], obs), jnp.array(0), 0)
@@ -103,7 +105,8 @@ def train_round(buffer: Buffer, bits: int, updates: int, run: Run) -> Run:
         # Add, then sample: in the other order XLA copies the whole store at every step.
         replay = buffer.add(replay, step)
         agent = learn(agent, buffer.sample(replay, sample_key, BATCH_SIZE).data)
-        ended, fresh = step.terminated | step.truncated, reset(reset_key, (NUM_ENVS, bits))
+        ended = step.terminated | step.truncated
+        fresh = reset(reset_key, (NUM_ENVS, bits))
         obs = jax.tree.map(partial(jnp.where, ended[:, None]), fresh, step.next_obs)
         return Run(agent, replay, obs, jnp.where(ended, 0, time + 1), key)
 

@@ -52,7 +52,8 @@ class Run(NamedTuple):
 
 def learn(agent: Agent, batch: Sample) -> tuple[Agent, jax.Array]:
     """Returns the updated agent, and the TD errors that become priorities."""
-    data, rows = batch.data, jnp.arange(BATCH_SIZE)
+    data = batch.data
+    rows = jnp.arange(BATCH_SIZE)
     best = agent.apply_fn(agent.params, data.next_obs).argmax(-1)
     value = agent.apply_fn(agent.target_params, data.next_obs)[rows, best]
     # Each row has its own discount, since an episode may end before n steps are up.

@@ -76,7 +76,9 @@ class Run(NamedTuple):
 
 
 def learn(agent: Agent, batch: Sample, key: jax.Array) -> Agent:
-    data, old, (key, next_key) = batch.data, agent.params, jax.random.split(key)
+    data = batch.data
+    old = agent.params
+    key, next_key = jax.random.split(key)
     alpha = jnp.exp(old["log_alpha"])
     next_action, next_log_prob = actor(old["actor"], data.next_obs, next_key)
     value = critics(agent.target_critics, data.next_obs, next_action).min(0) - alpha * next_log_prob

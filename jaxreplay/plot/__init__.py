@@ -1,4 +1,4 @@
-"""Pictures of a buffer's state and of its samples. They need matplotlib.
+"""Plots of a buffer's state and of its samples. They need matplotlib.
 
 A function that takes a buffer and its state also takes a `StatefulBuffer` in place of the two.
 Each copies a few numbers per step to the host, and no observations.

@@ -1,4 +1,4 @@
-"""The picture of a sample."""
+"""Plots the rows of a sample."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Reads what is drawn from a buffer or a sample, as NumPy arrays."""
+"""Fetches the data to plot from a buffer or a sample, as NumPy arrays."""
 
 import functools
 from typing import Any, NamedTuple
@@ -17,12 +17,13 @@ from jaxreplay import (
     StepId,
     Transition,
 )
+from jaxreplay._stateful.buffer import runner_of
 
 AnyBuffer = Buffer | ShardedBuffer | StatefulBuffer
 
 
-class Held(NamedTuple):
-    """The steps that a buffer holds: `[E]` counters and `[E, T]` fields, oldest step first."""
+class StoredSteps(NamedTuple):
+    """A buffer's stored steps: `[E]` counters and `[E, T]` fields, oldest step first."""
 
     size: np.ndarray
     oldest: np.ndarray
@@ -35,18 +36,18 @@ class Held(NamedTuple):
     plain: bool
 
     @classmethod
-    def of(cls, buffer: AnyBuffer, state: State | None) -> "Held":
-        held = jax.device_get(_contents(buffer, state))
-        plain = held.data is None
+    def of(cls, buffer: AnyBuffer, state: State | None) -> "StoredSteps":
+        stored = jax.device_get(_contents(buffer, state))
+        plain = stored.data is None
 
         def by_env(x: np.ndarray) -> np.ndarray:
-            return x[None] if held.mask.ndim == 1 else x.swapaxes(0, 1)
+            return x[None] if stored.mask.ndim == 1 else x.swapaxes(0, 1)
 
         mask, first, terminated, truncated, probability = (
-            by_env(x) for x in (held.mask, held.first, *_ends(held), held.probability)
+            by_env(x) for x in (stored.mask, stored.first, *_ends(stored), stored.probability)
         )
-        oldest = by_env(held.id.step)[:, 0].astype(np.int64)
-        reward = None if plain or held.data.reward is None else by_env(held.data.reward)
+        oldest = by_env(stored.id.step)[:, 0].astype(np.int64)
+        reward = None if plain or stored.data.reward is None else by_env(stored.data.reward)
         return cls(
             mask.sum(1), oldest, mask, first, terminated, truncated, probability, reward, plain
         )
@@ -92,43 +93,43 @@ class Rows(NamedTuple):
         if isinstance(sample.data, Transition):  # Unfold it into the steps that it sums.
             steps = np.asarray(sample.data.steps).reshape(-1, 1)
             offset = np.arange(steps.max(initial=1), dtype=np.uint32)
-            step, mask, last = step + offset, offset < steps, offset == steps - 1
-            first, terminated, truncated = (
-                first & (offset == 0),
-                terminated & last,
-                truncated & last,
-            )
+            step = step + offset
+            mask = offset < steps
+            last = offset == steps - 1
+            first = first & (offset == 0)
+            terminated = terminated & last
+            truncated = truncated & last
             env = np.broadcast_to(env, step.shape)
         ends = terminated & mask, truncated & mask
         return cls(anchor, env, step.astype(np.int64), mask, first & mask, *ends)
 
 
-def held_and_rows(
+def stored_and_rows(
     buffer: AnyBuffer, state: State | Sample | None, sample: Sample | None
-) -> tuple[Held, Rows | None, Any]:
-    """Also returns the state, since a `StatefulBuffer`'s sample may stand in its place."""
+) -> tuple[StoredSteps, Rows | None, Any]:
+    """Returns the steps, rows and state. With a `StatefulBuffer`, `state` may be the sample."""
     if isinstance(buffer, StatefulBuffer) and isinstance(state, Sample) and sample is None:
         state, sample = None, state
-    held = Held.of(buffer, state)  # type: ignore[arg-type]
+    stored = StoredSteps.of(buffer, state)  # type: ignore[arg-type]
     rows = None if sample is None else Rows.of(sample)
-    if rows is not None and rows.env.max(initial=0) >= len(held.size):
+    if rows is not None and rows.env.max(initial=0) >= len(stored.size):
         raise ValueError(
-            f"sample has steps of env {rows.env.max()}, but the buffer has {len(held.size)} "
+            f"sample has steps of env {rows.env.max()}, but the buffer has {len(stored.size)} "
             "envs. Pass the buffer that it was drawn from."
         )
-    return held, rows, state
+    return stored, rows, state
 
 
 def stats(buffer: AnyBuffer, state: State | None) -> Stats:
-    config, state = _pair(buffer, state)
+    config, state = _resolve_buffer(buffer, state)
     return buffer.stats() if isinstance(buffer, StatefulBuffer) else config.stats(state)
 
 
-def _pair(buffer: AnyBuffer, state: State | None) -> tuple[Buffer | ShardedBuffer, State]:
+def _resolve_buffer(buffer: AnyBuffer, state: State | None) -> tuple[Buffer | ShardedBuffer, State]:
     if isinstance(buffer, StatefulBuffer):
         if state is not None:
             raise TypeError("A StatefulBuffer has its own state. Leave the argument state out.")
-        return buffer.buffer, buffer.state
+        return buffer.buffer, runner_of(buffer).query(lambda _, state: state)
     if not (isinstance(buffer, Buffer | ShardedBuffer) and isinstance(state, State)):
         raise TypeError(
             "buffer and state must be a Buffer and its State, or a StatefulBuffer alone. Got "
@@ -138,19 +139,21 @@ def _pair(buffer: AnyBuffer, state: State | None) -> tuple[Buffer | ShardedBuffe
 
 
 def _contents(buffer: AnyBuffer, state: State | None) -> Sample:
-    """With no `data` but flags and rewards, and with none at all for plain items."""
-    config, state = _pair(buffer, state)
+    """Returns `contents` with only the flags and rewards, or with no `data` for plain items."""
+    config, state = _resolve_buffer(buffer, state)
     if not isinstance(state.example, Step):
+        if isinstance(buffer, StatefulBuffer):  # Under its lock, since threads may be adding.
+            return runner_of(buffer).query(lambda _, state: _without_data(config, state))
         return _without_data(config, state)
     fields = ["terminated", "truncated", *(["reward"] if state.example.reward is not None else [])]
-    if isinstance(buffer, StatefulBuffer):  # By its own method, as other threads may be adding.
+    if isinstance(buffer, StatefulBuffer):  # Its method locks out threads that are adding.
         return buffer.contents(fields=fields)
     return buffer.contents(state, fields=fields)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _without_data(buffer: Buffer | ShardedBuffer, state: State) -> Sample:
-    """Compiled, so that the items are never gathered. One array has no `fields` to leave out."""
+    """Drops `data` under `jit`, so that it is never gathered. A bare array has no `fields`."""
     return buffer.contents(state)._replace(data=None)
 
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from jaxreplay import State, Stats
 from jaxreplay.plot import _style
-from jaxreplay.plot._data import AnyBuffer, Held, stats
+from jaxreplay.plot._data import AnyBuffer, StoredSteps, stats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-HEIGHT, _BINS = 2.3, 30
+HEIGHT = 2.3
+_BINS = 30
 
 
 def rewards(buffer: AnyBuffer, state: State | None = None, *, ax: "Axes | None" = None) -> "Axes":
@@ -37,7 +38,7 @@ def rewards(buffer: AnyBuffer, state: State | None = None, *, ax: "Axes | None" 
 
 
 def returns(buffer: AnyBuffer, state: State | None = None, *, ax: "Axes | None" = None) -> "Axes":
-    """Draws a histogram of the returns of the whole episodes held, split by how they ended.
+    """Draws a histogram of the returns of the stored whole episodes, split by how they ended.
 
     A return is the plain sum of the stored rewards. With one reward per agent, each agent's return
     counts once. Returns that are not finite are counted in a note.
@@ -54,12 +55,12 @@ def returns(buffer: AnyBuffer, state: State | None = None, *, ax: "Axes | None" 
         >>> returns(buffer, buffer.extend(buffer.init(Step(obs=0, reward=0.0)), steps)).get_xlabel()
         'episode return (mean 3.5)'
     """
-    held = Held.of(buffer, state)
-    return draw_returns(_style.axes(ax, HEIGHT), held)
+    stored = StoredSteps.of(buffer, state)
+    return draw_returns(_style.axes(ax, HEIGHT), stored)
 
 
 def lengths(buffer: AnyBuffer, state: State | None = None, *, ax: "Axes | None" = None) -> "Axes":
-    """Draws a histogram of the lengths of the whole episodes held, split by how they ended.
+    """Draws a histogram of the lengths of the stored whole episodes, split by how they ended.
 
     A time limit shows as one tall bar of truncated episodes. If that bar is terminated instead, the
     limit was probably recorded as a termination.
@@ -75,8 +76,8 @@ def lengths(buffer: AnyBuffer, state: State | None = None, *, ax: "Axes | None" 
         >>> lengths(buffer, buffer.extend(buffer.init(Step(obs=0)), steps)).get_xlabel()
         'episode length (mean 1.5)'
     """
-    held = Held.of(buffer, state)
-    return draw_lengths(_style.axes(ax, HEIGHT), held)
+    stored = StoredSteps.of(buffer, state)
+    return draw_lengths(_style.axes(ax, HEIGHT), stored)
 
 
 def draw_rewards(ax: "Axes", summary: Stats) -> "Axes":
@@ -90,32 +91,34 @@ def draw_rewards(ax: "Axes", summary: Stats) -> "Axes":
     return _finish(ax, sum(finite.values()), sum(histogram.values()), "no rewards")
 
 
-def draw_returns(ax: "Axes", held: Held) -> "Axes":
-    if held.reward is None:
+def draw_returns(ax: "Axes", stored: StoredSteps) -> "Axes":
+    if stored.reward is None:
         ax.set(xlabel="episode return")
         return _finish(ax, 0, 0, "no rewards")
-    return _draw_sums(ax, held, held.reward, "episode return")
+    return _draw_sums(ax, stored, stored.reward, "episode return")
 
 
-def draw_lengths(ax: "Axes", held: Held) -> "Axes":
-    return _draw_sums(ax, held, held.mask, "episode length")
+def draw_lengths(ax: "Axes", stored: StoredSteps) -> "Axes":
+    return _draw_sums(ax, stored, stored.mask, "episode length")
 
 
-def _draw_sums(ax: "Axes", held: Held, per_step: np.ndarray, name: str) -> "Axes":
-    """A histogram of the sums of `per_step`, `[E, T, ...]`, over each whole episode."""
-    whole = held.whole
-    starts = np.flatnonzero(held.first[whole])
+def _draw_sums(ax: "Axes", stored: StoredSteps, per_step: np.ndarray, name: str) -> "Axes":
+    """Draws a histogram of the sums of `per_step`, `[E, T, ...]`, over each whole episode."""
+    whole = stored.whole
+    starts = np.flatnonzero(stored.first[whole])
     with np.errstate(invalid="ignore"):  # Infinities of both signs sum to NaN.
         sums = np.add.reduceat(per_step[whole].astype(np.float64), starts)
-    terminated = np.logical_or.reduceat(held.terminated[whole], starts)
+    terminated = np.logical_or.reduceat(stored.terminated[whole], starts)
     finite = np.isfinite(sums)
-    values, terminated = sums[finite], terminated[np.nonzero(finite)[0]]
+    values = sums[finite]
+    terminated = terminated[np.nonzero(finite)[0]]
     ax.set(xlabel=name, ylabel="whole episodes")
     if len(values):
         mean = values.mean()
         ax.set(xlabel=f"{name} (mean {mean:{',.0f' if abs(mean) >= 100 else '.3g'}})")
         centres, bar = _bins(values)
-        width, below = _fit_bars(ax, centres), np.zeros(len(centres))
+        width = _fit_bars(ax, centres)
+        below = np.zeros(len(centres))
         for label, chosen, colour in (
             ("terminated", terminated, _style.INK),
             ("truncated", ~terminated, _style.TRUNCATED),
@@ -130,10 +133,12 @@ def _draw_sums(ax: "Axes", held: Held, per_step: np.ndarray, name: str) -> "Axes
 
 
 def _bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The centres of the bars that are not empty, and the index of each value's bar."""
-    low, width = values.min(), np.ptp(values) / _BINS
+    """Returns the centres of the non-empty bars, and the index of each value's bar."""
+    low = values.min()
+    width = np.ptp(values) / _BINS
     if not width or (values % 1 == 0).all():  # Each bar must cover equally many integers.
-        low, width = low - 0.5, np.floor(width) + 1
+        low = low - 0.5
+        width = np.floor(width) + 1
     bar = np.minimum((values - low) // width, _BINS - 1)
     return np.unique(low + width * (bar + 0.5), return_inverse=True)
 

@@ -1,10 +1,10 @@
-"""All pictures of a state in one figure."""
+"""Combines all plots of a state in one figure."""
 
 from typing import TYPE_CHECKING
 
 from jaxreplay import Buffer, Sample, State
 from jaxreplay.plot import _histograms, _rings, _style
-from jaxreplay.plot._data import AnyBuffer, held_and_rows, stats
+from jaxreplay.plot._data import AnyBuffer, stats, stored_and_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,27 +28,27 @@ def overview(
         >>> replay = StatefulBuffer(Buffer(8), example=0)
         >>> replay.add(7)
         >>> overview(replay).get_suptitle()
-        '1 of 8 steps held, 1 added, 0 whole episodes'
+        '1 of 8 steps stored, 1 added, 0 whole episodes'
     """
-    held, rows, own_state = held_and_rows(buffer, state, sample)
-    summary = stats(buffer, own_state)
+    stored, rows, resolved_state = stored_and_rows(buffer, state, sample)
+    summary = stats(buffer, resolved_state)
     while not isinstance(buffer, Buffer):
         buffer = buffer.buffer
-    chance = held.probability[held.probability > 0]
+    chance = stored.probability[stored.probability > 0]
     uneven = buffer.priority is not None or (chance != chance[:1]).any()
 
-    heights = [_style.height(len(held.size))] * (2 if uneven else 1) + [_histograms.HEIGHT]
+    heights = [_style.height(len(stored.size))] * (2 if uneven else 1) + [_histograms.HEIGHT]
     figure = _style.pyplot().figure(figsize=(_style.WIDTH, sum(heights)), layout="constrained")
-    grid = figure.add_gridspec(len(heights), 1 if held.plain else 3, height_ratios=heights)
-    _rings.draw_episodes(figure.add_subplot(grid[0, :]), held, rows)
+    grid = figure.add_gridspec(len(heights), 1 if stored.plain else 3, height_ratios=heights)
+    _rings.draw_episodes(figure.add_subplot(grid[0, :]), stored, rows)
     if uneven:
-        _rings.draw_priorities(figure.add_subplot(grid[1, :]), held)
+        _rings.draw_priorities(figure.add_subplot(grid[1, :]), stored)
     _histograms.draw_rewards(figure.add_subplot(grid[-1, 0]), summary)
-    if not held.plain:
-        _histograms.draw_returns(figure.add_subplot(grid[-1, 1]), held)
-        _histograms.draw_lengths(figure.add_subplot(grid[-1, 2]), held)
+    if not stored.plain:
+        _histograms.draw_returns(figure.add_subplot(grid[-1, 1]), stored)
+        _histograms.draw_lengths(figure.add_subplot(grid[-1, 2]), stored)
     figure.suptitle(
-        f"{summary.size:,} of {summary.capacity:,} steps held, {summary.added:,} added, "
+        f"{summary.size:,} of {summary.capacity:,} steps stored, {summary.added:,} added, "
         f"{summary.episodes:,} whole episodes"
     )
     return figure

@@ -1,4 +1,4 @@
-"""Pictures of a state, with one band per env."""
+"""Plots of a state, with one band per env."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -6,13 +6,14 @@ import numpy as np
 
 from jaxreplay import Sample, State
 from jaxreplay.plot import _style
-from jaxreplay.plot._data import AnyBuffer, Held, Rows, held_and_rows
+from jaxreplay.plot._data import AnyBuffer, Rows, StoredSteps, stored_and_rows
 from jaxreplay.plot._style import DRAWN, EMPTY, EPISODES, INK, OPEN
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FEWEST_COLUMNS, _NUMBERED_ROWS = 20, 6
+_FEWEST_COLUMNS = 20
+_NUMBERED_ROWS = 6
 
 
 def episodes(
@@ -37,7 +38,7 @@ def episodes(
         state: One state, without a batch axis. Leave it out with a `StatefulBuffer`.
         sample: A batch-major sample. Each row is a line over the steps that it holds or sums,
             with a dot on its anchor. Up to six rows are numbered, as in `batch`. Steps that are
-            no longer held are left out.
+            no longer stored are left out.
         ax: Where to draw; by default in a new figure.
 
     Returns:
@@ -50,8 +51,8 @@ def episodes(
         >>> episodes(replay, replay.sample(2)).get_xlabel()
         'id.step modulo 8'
     """
-    held, rows, _ = held_and_rows(buffer, state, sample)
-    return draw_episodes(_style.axes(ax, _style.height(len(held.size))), held, rows)
+    stored, rows, _ = stored_and_rows(buffer, state, sample)
+    return draw_episodes(_style.axes(ax, _style.height(len(stored.size))), stored, rows)
 
 
 def priorities(
@@ -73,39 +74,39 @@ def priorities(
         >>> ax.images[0].get_array().tolist()
         [[0.5, 0.5, None, None]]
     """
-    held = Held.of(buffer, state)
-    return draw_priorities(_style.axes(ax, _style.height(len(held.size))), held)
+    stored = StoredSteps.of(buffer, state)
+    return draw_priorities(_style.axes(ax, _style.height(len(stored.size))), stored)
 
 
-def draw_episodes(ax: "Axes", held: Held, rows: Rows | None) -> "Axes":
-    columns = _Columns.of(held)
-    shade = columns.arrange(np.where(held.open, 2, np.cumsum(held.first, axis=1) % 2))
-    shade[~columns.arrange(held.mask)] = 3
-    columns.draw(ax, _style.rgb(*EPISODES, EPISODES[0] if held.plain else OPEN, EMPTY)[shade])
-    if held.plain:
-        _style.swatch(ax, "held", EPISODES[0])
+def draw_episodes(ax: "Axes", stored: StoredSteps, rows: Rows | None) -> "Axes":
+    columns = _Columns.of(stored)
+    shade = columns.arrange(np.where(stored.open, 2, np.cumsum(stored.first, axis=1) % 2))
+    shade[~columns.arrange(stored.mask)] = 3
+    columns.draw(ax, _style.rgb(*EPISODES, EPISODES[0] if stored.plain else OPEN, EMPTY)[shade])
+    if stored.plain:
+        _style.swatch(ax, "stored", EPISODES[0])
     else:
         _style.swatch(ax, "finished episodes, in alternating shades", *EPISODES)
         _style.swatch(ax, "open episode", OPEN)
-        ends = columns.arrange(held.terminated), columns.arrange(held.truncated)
+        ends = columns.arrange(stored.terminated), columns.arrange(stored.truncated)
         _style.mark_ends(ax, *ends, columns.start)
     _style.swatch(ax, "empty", EMPTY)
     _mark_write_position(ax, columns)
     if _style.is_small(shade.shape):
-        env, column = np.nonzero(columns.arrange(held.probability > 0))
+        env, column = np.nonzero(columns.arrange(stored.probability > 0))
         x, y = columns.start + column, env + 0.36
         ax.plot(x, y, ".", color=INK, markersize=4, label="anchor", gid="anchor")
     if rows is not None:
-        _lay_over(ax, columns, rows)
+        _overlay_sample(ax, columns, rows)
     _style.legend(ax)
     return ax
 
 
-def draw_priorities(ax: "Axes", held: Held) -> "Axes":
-    columns = _Columns.of(held)
-    chance = np.ma.masked_equal(columns.arrange(held.probability), 0)
+def draw_priorities(ax: "Axes", stored: StoredSteps) -> "Axes":
+    columns = _Columns.of(stored)
+    chance = np.ma.masked_equal(columns.arrange(stored.probability), 0)
     low, high = (float(chance.min()), float(chance.max())) if chance.count() else (1.0, 1.0)
-    if high < 10 * low:  # A narrower scale would make much of rounding errors.
+    if high < 10 * low:  # A narrower scale would exaggerate rounding errors.
         low, high = np.sqrt(low * high / 10), np.sqrt(low * high * 10)
     colours = _style.pyplot().get_cmap("BuPu")(np.linspace(0.25, 1, 64))  # Paler would look grey.
     scale = _style.pyplot().matplotlib.colors.ListedColormap(colours).with_extremes(bad=EMPTY)
@@ -119,42 +120,45 @@ def draw_priorities(ax: "Axes", held: Held) -> "Axes":
 
 
 class _Columns(NamedTuple):
-    """Where steps are drawn: in `width` columns, numbered from `start`."""
+    """Maps steps to `width` plot columns, numbered from `start`."""
 
-    held: Held
+    stored: StoredSteps
     start: int
     width: int
 
     @classmethod
-    def of(cls, held: Held) -> "_Columns":
-        slots, used = held.mask.shape[1], held.size > 0
-        start = int(held.oldest[used].min()) if used.any() else 0
-        filled = int((held.oldest + held.size)[used].max(initial=start)) - start
+    def of(cls, stored: StoredSteps) -> "_Columns":
+        slots = stored.mask.shape[1]
+        used = stored.size > 0
+        start = int(stored.oldest[used].min()) if used.any() else 0
+        filled = int((stored.oldest + stored.size)[used].max(initial=start)) - start
         width = max(filled + filled // 30 + 1, _FEWEST_COLUMNS)
         if 2 * filled > slots or width >= slots:
-            return cls(held, 0, slots)
-        return cls(held, start, width)
+            return cls(stored, 0, slots)
+        return cls(stored, start, width)
 
     def x(self, env: np.ndarray, position: np.ndarray) -> np.ndarray:
-        """The column of an env's step that is `position` steps younger than its oldest."""
-        offset = self.held.oldest[env] + position - self.start
-        return self.start + offset % self.held.mask.shape[1]
+        """Returns the column of the step that comes `position` steps after an env's oldest."""
+        offset = self.stored.oldest[env] + position - self.start
+        return self.start + offset % self.stored.mask.shape[1]
 
     def arrange(self, field: np.ndarray) -> np.ndarray:
         """Turns `[E, T]`, oldest first, into `[E, width]`."""
-        position = self.start + np.arange(self.width) - self.held.oldest[:, None]
+        position = self.start + np.arange(self.width) - self.stored.oldest[:, None]
         return np.take_along_axis(field, position % field.shape[1], axis=1)
 
     def draw(self, ax: "Axes", values: np.ndarray, **colouring: Any) -> Any:
-        slots, most = self.held.mask.shape[1], self.held.size.max()
+        slots = self.stored.mask.shape[1]
+        most = self.stored.size.max()
         part = f"id.step (only the filled part: {most:,} of {slots:,} slots per env)"
         ax.set(xlabel=part if self.width < slots else f"id.step modulo {slots:,}", ylabel="env")
         return _style.cells(ax, values, self.start, **colouring)
 
 
 def _mark_write_position(ax: "Axes", columns: _Columns) -> None:
-    size = columns.held.size
-    env, few = np.flatnonzero(size), len(size) <= _style.FEW_BANDS
+    size = columns.stored.size
+    env = np.flatnonzero(size)
+    few = len(size) <= _style.FEW_BANDS
     x, y = columns.x(env, size[env]) - 0.5, env - 0.42 * few
     style: dict[str, Any] = {"color": "white", "markeredgecolor": INK, "markersize": 7}
     ax.plot([], [], "v", label="write position", **style)
@@ -163,27 +167,30 @@ def _mark_write_position(ax: "Axes", columns: _Columns) -> None:
     ax.plot(x, y, "v", gid="write position", clip_on=False, in_layout=False, zorder=4, **style)
 
 
-def _lay_over(ax: "Axes", columns: _Columns, rows: Rows) -> None:
-    held = columns.held
+def _overlay_sample(ax: "Axes", columns: _Columns, rows: Rows) -> None:
+    stored = columns.stored
 
     def place(env: np.ndarray, step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        position = (step - held.oldest[env]) % 2**32
-        return columns.x(env, position), (env >= 0) & (position < held.size[env])
+        position = (step - stored.oldest[env]) % 2**32
+        return columns.x(env, position), (env >= 0) & (position < stored.size[env])
 
-    count, small = len(rows.mask), _style.is_small((len(held.size), columns.width))
+    count = len(rows.mask)
+    small = _style.is_small((len(stored.size), columns.width))
     offset = 0.68 * ((np.arange(count) + 0.5) / count - 0.5) - 0.06  # Keeps rows apart in a band.
     x, shown = place(*rows.anchor)
-    y, size = rows.anchor.env + offset, 30 if small else 12
+    y = rows.anchor.env + offset
+    size = 30 if small else 12
     ax.scatter(x[shown], y[shown], size, DRAWN, linewidths=0, zorder=3, gid="drawn anchors")
 
     x, shown = place(rows.env, rows.step)
-    y, shown = rows.env + offset[:, None], shown & rows.mask
+    y = rows.env + offset[:, None]
+    shown = shown & rows.mask
     line: dict[str, Any] = {"color": DRAWN, "linewidth": 2.5 if small else 1.5, "zorder": 3}
     ax.hlines(y[shown], x[shown] - 0.5, x[shown] + 0.5, gid="drawn", **line)
     numbered = count <= _NUMBERED_ROWS
     label = "drawn row, with its number" if numbered else "drawn row"
     ax.plot([], [], "o-", markersize=5, label=label, **line)
-    if numbered:  # At the start of each unbroken piece, as a row may jump or wrap.
+    if numbered:  # Number each contiguous piece, since a row may jump or wrap.
         continues = shown[:, :-1] & (np.diff(x) == 1) & (np.diff(rows.env) == 0)
         disc = {"boxstyle": "circle,pad=0.12", "color": DRAWN}
         text: dict[str, Any] = {"ha": "center", "va": "center", "size": 7, "weight": "bold"}

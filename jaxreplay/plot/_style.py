@@ -1,4 +1,4 @@
-"""The colours, marks and legends that the pictures share."""
+"""The colours, marks and legends that the plots share."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +9,17 @@ if TYPE_CHECKING:
 
 # There is no green, which many readers cannot tell from red or orange.
 EPISODES = ("#a6c8e4", "#d3e4f2")  # Neighbours alternate.
-OPEN, EMPTY = "#f3e6c0", "#eeeeee"
-INK, TRUNCATED, DRAWN, BARS = "#222222", "#e66100", "#7b2fa8", "#1769aa"
+OPEN = "#f3e6c0"
+EMPTY = "#eeeeee"
+INK = "#222222"
+TRUNCATED = "#e66100"
+DRAWN = "#7b2fa8"
+BARS = "#1769aa"
 
 WIDTH = 9  # inches
-FEW_BANDS, FEW_COLUMNS = 16, 100  # Beyond these, a step is too small to be told from the next.
+# Beyond these, single steps are too small to see.
+FEW_BANDS = 16
+FEW_COLUMNS = 100
 
 
 def pyplot() -> Any:
@@ -31,7 +37,7 @@ def axes(ax: "Axes | None", height: float) -> "Axes":
 
 
 def height(bands: int) -> float:
-    """Inches for a picture with one horizontal band per env, or per row."""
+    """Returns the height in inches of a plot with one horizontal band per env, or per row."""
     return min(1.4 + 0.45 * bands, 4.5)
 
 
@@ -44,7 +50,7 @@ def rgb(*colours: str) -> np.ndarray:
 
 
 def cells(ax: "Axes", values: np.ndarray, start: int = 0, **colouring: Any) -> Any:
-    """One image rather than a patch per step, so that a million steps draw quickly."""
+    """Draws the steps as one image, which is fast even for a million of them."""
     bands, columns = values.shape[:2]
     left, right, bottom, top = extent = (start - 0.5, start + columns - 0.5, bands - 0.5, -0.5)
     image = ax.imshow(values, aspect="auto", interpolation="nearest", extent=extent, **colouring)
@@ -78,8 +84,10 @@ def mark_ends(ax: "Axes", terminated: np.ndarray, truncated: np.ndarray, start: 
 
 
 def _ticks(ax: "Axes", x: np.ndarray, y: np.ndarray, bands: int, **style: Any) -> None:
-    """Half a band high, so that two kinds fit. A crowd fades, and rare ticks lie on top of it."""
-    width, tall = 72 * WIDTH, 72 * (height(bands) - 1.2)  # points, roughly
+    """Draws ticks half a band high. Dense ticks are paler, and sparse ones are drawn on top."""
+    # Sizes are in points, roughly.
+    width = 72 * WIDTH
+    tall = 72 * (height(bands) - 1.2)
     size = max(0.4 * tall / bands, 2.5)
     covered = len(x) * size / (width * tall)
     alpha = float(np.clip(0.1 / max(covered, 0.1), 0.02, 1))
@@ -90,7 +98,7 @@ def _ticks(ax: "Axes", x: np.ndarray, y: np.ndarray, bands: int, **style: Any) -
 
 
 def swatch(ax: "Axes", label: str, *colours: str) -> None:
-    """Explains a colour in the legend, or two that alternate."""
+    """Adds a legend entry for one colour, or for two that alternate."""
     halves = {"fillstyle": "left", "markerfacecoloralt": colours[-1], "markeredgewidth": 0}
     ax.plot([], [], "s", color=colours[0], markersize=11, label=label, **halves)  # type: ignore[arg-type]
 

@@ -256,7 +256,9 @@ class TestSequencesAndReturns:
         buffer = Buffer(2, normalize=Normalize(max_std=np.inf))
         mean, std = buffer.obs_stats(filled(buffer, Step(np.float32([999, 2, 3]))))
         assert_allclose([mean, std**2], [334.66667, 331004.33], rtol=1e-6)
-        assert_allclose(buffer.obs_stats(filled(buffer, Step(np.float32([10, 10, 10])))), [10, 0.1])
+        assert_allclose(
+            buffer.obs_stats(filled(buffer, Step(np.float32([10, 10, 10])))), [10, 1e-4]
+        )
 
 
 class TestPriorities:

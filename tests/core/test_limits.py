@@ -95,6 +95,7 @@ def test_an_endless_episode_outlives_its_timestep():
     assert buffer.shift(state, ids, -12).step.tolist() == [0] * 10
 
 
+@pytest.mark.slow
 def test_a_store_of_more_than_two_gibibytes_reads_its_last_row():
     rows, item = 2**11 + 1, np.arange(2**20).astype(np.uint8)
     buffer = Buffer(rows)
@@ -104,6 +105,7 @@ def test_a_store_of_more_than_two_gibibytes_reads_its_last_row():
     assert_array_equal(buffer.sample(state, KEY, 1).data[0], item)
 
 
+@pytest.mark.slow
 def test_a_million_priority_updates_over_twelve_orders_of_magnitude():
     capacity, rounds, batch_size = 3000, 4000, 250
     buffer, rng = Buffer(2 * capacity, 2, priority=LINEAR), np.random.default_rng(0)
@@ -150,6 +152,7 @@ def test_extreme_priorities_still_draw(value):
 
 
 @pytest.mark.parametrize("priority", [None, LINEAR])
+@pytest.mark.slow
 def test_draws_among_more_anchors_than_a_float32_can_tell_apart(priority):
     # With 23 random bits, a third of these could never be drawn; with 24, some twice as often.
     steps = 3 * 2**22

@@ -6,13 +6,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxreplay._core import writing
+from jaxreplay._ops import write
 from tests.counters import with_counters
 from tests.model import CONFIGS, Model, Pure, operations, run
 
-SLOW = ("queue of", "prioritized", "hindsight, stacked", "hooks, frames")
+SLOW = (
+    "queue of",
+    "prioritized",
+    "hindsight, stacked",
+    "hooks, frames",
+    "all options",
+    "initial",
+    "long",
+    "episodes",
+    "plain",
+    "some leaves stacked by",
+    "weighted",
+)
 MARKS = dict.fromkeys(("queue, then priorities", "hooks"), pytest.mark.core)
 MARKS |= dict.fromkeys((name for name in CONFIGS if name.startswith(SLOW)), pytest.mark.slow)
+MARKS["weighted transitions"] = ()
 
 # Most histories then take the step, rank and frame counters past 2**31 or 2**32.
 earlier_steps = st.sampled_from([0, 0, 2**31 - 9, 2**32 - 4, 2**32 - 15])
@@ -36,7 +49,7 @@ def test_random_histories(name, history, added):
 @given(history=operations(), added=earlier_steps)
 def test_extend_in_several_blocks(history, added):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writing, "_BLOCK_BYTES", 300)
+        patch.setattr(write, "_BLOCK_BYTES", 300)
         # No other test has this length, so no program with one block is at hand.
         config = dataclasses.replace(CONFIGS["frames, sequences"], extend_lengths=(17,))
         check(config, history, added)

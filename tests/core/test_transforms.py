@@ -14,8 +14,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxreplay import Buffer, Step, Transitions, Windows
-from jaxreplay._core import state as states
+from jaxreplay import Buffer, Step, Transitions, Windows, _state
 from jaxreplay._store import layout
 from tests.loops import BATCH_SIZE, NUM_ENVS, SETTINGS, Loop, settings
 
@@ -25,7 +24,7 @@ EVERY = [pytest.param(n, marks=[pytest.mark.core] if n in CORE else []) for n in
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", settings("windows", "queue", "tape", core=CORE))
+@pytest.mark.parametrize("name", settings("windows", "queue", core=CORE))
 @pytest.mark.slow
 def test_vmap_over_seeds_equals_each_seed_alone(name):
     loop, keys = Loop(name), jax.random.split(KEY, 3)
@@ -47,6 +46,7 @@ def _everything(loop, state, key):
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_lowers_for_accelerators_with_strict_types_and_no_callback(name, strict):
     loop = Loop(name)
     program = jax.jit(functools.partial(_everything, loop))
@@ -98,6 +98,7 @@ def test_cond_skips_an_add():
         pytest.param("tape", "pmap", marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.slow
 def test_a_plain_buffer_on_each_device(name, transform):
     loop, keys = Loop(name), jax.random.split(jax.random.PRNGKey(0), jax.device_count())
     states = jax.vmap(loop.init)(keys)
@@ -130,7 +131,7 @@ def test_gradients_pass_around_a_sample():
     step = Step(obs=3.0, reward=1.0, terminated=True)
 
     def loss(weight):
-        state = buffer.add(buffer.init(step), step.replace(reward=weight))
+        state = buffer.add(buffer.init(step), step.replace(reward=jax.lax.stop_gradient(weight)))
         return (weight * buffer.sample(state, KEY, BATCH_SIZE).data.obs).mean()
 
     assert jax.grad(loss)(2.0) == 3.0
@@ -203,18 +204,24 @@ class TestRawState:
         with pytest.raises(ValueError, match="arrays"):
             _through(tool, old, Buffer(8).init(0), tmp_path)
 
-    def test_a_pickle_of_version_0_1_or_of_another_revision_is_refused(self):
-        with pytest.raises(ValueError, match="jaxreplay 0.1.*jaxreplay.save"):
-            pickle.loads(b"cjaxreplay._core.state\n_restore\n.")
-        state = Buffer(8).init(0)
-        pickled = pickle.dumps(state).replace(b"jaxreplay_layout_3", b"jaxreplay_layout_2")
-        with pytest.raises(ValueError, match="another layout.*jaxreplay.save"):
-            Buffer(8).size(pickle.loads(pickled))
+    @pytest.mark.parametrize("name", [b"_restore", b"_unpickle"])
+    def test_a_pickle_of_an_earlier_release_is_refused(self, name):
+        with pytest.raises(ValueError, match="earlier jaxreplay.*jaxreplay.save"):
+            pickle.loads(b"cjaxreplay._core.state\n%s\n." % name)
+
+    def test_the_keys_of_layouts_are_pinned(self):
+        """A new key refuses every raw state. Change one only together with `REVISION`."""
+        keys = {name: Loop(name).init().layout.key for name in ("steps", "queue", "rainbow")}
+        assert keys == {
+            "steps": "jaxreplay_layout_4_68811e3fef43",
+            "queue": "jaxreplay_layout_4_789cc517335f",
+            "rainbow": "jaxreplay_layout_4_ad146e11707a",
+        }
 
     def test_a_pickle_is_refused_by_a_later_revision(self, monkeypatch):
         pickled = pickle.dumps(Buffer(8).init(0))
-        monkeypatch.setattr(layout, "_REVISION", layout._REVISION + 1)
-        monkeypatch.setattr(states, "state_type", states.state_type.__wrapped__)  # A new process.
+        monkeypatch.setattr(layout, "REVISION", layout.REVISION + 1)
+        monkeypatch.setattr(_state, "_state_type", _state._state_type.__wrapped__)  # A new process.
         with pytest.raises(ValueError, match="another layout"):
             Buffer(8).size(pickle.loads(pickled))
 

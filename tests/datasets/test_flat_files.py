@@ -188,8 +188,8 @@ def test_an_unmarked_join_is_cut(load):
     changes = {"timeouts": np.zeros(12)}
     assert_same(held(*load(changes)), expected(12))
     assert np.flatnonzero(held(*load(changes, jumps="keep")).truncated).tolist() == [11]
-    with pytest.raises(ValueError, match="jumps='cut'"):
-        load(changes, jumps="keep", frames=Frames())
+    kept = [held(*load(changes, jumps="keep", frames=frames)) for frames in (None, Frames())]
+    assert_same(*kept)
 
 
 def test_nan_is_no_jump(load):
@@ -264,7 +264,10 @@ def test_a_file_cut_short_is_named(tmp_path, name):
 
 def test_what_is_no_dataset_is_refused(tmp_path):
     (tmp_path / "steps.csv").write_text("obs,reward\n")
-    for path in (tmp_path, tmp_path / "steps.csv"):
+    (tmp_path / "notes.txt").write_text("obs,reward\n")
+    with pytest.raises(ValueError, match=r"pandas.read_csv\('.*steps.csv'\)"):
+        datasets.load(tmp_path / "steps.csv")
+    for path in (tmp_path, tmp_path / "notes.txt"):
         with pytest.raises(ValueError, match="is not a Minari dataset"):
             datasets.load(path)
     with pytest.raises(FileNotFoundError, match="absent.npz"):

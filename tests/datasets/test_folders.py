@@ -56,7 +56,7 @@ def test_a_full_path_in_fields_reads_one_group(tmp_path):
 
 def test_numbered_agents_are_no_episodes(tmp_path):
     path = write_hdf5(tmp_path / "a.h5", {f"agent_{i}/obs": np.arange(3) for i in range(2)})
-    with pytest.raises(ValueError, match="Which array.*agent_0/obs"):
+    with pytest.raises(ValueError, match=r"episodes or agents.*\[file\[.agent_0.\].*agent_0/obs"):
         datasets.load(path)
 
 

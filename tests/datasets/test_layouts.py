@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from jaxreplay import datasets
-from jaxreplay.datasets import _columns, _fill, _npz, _parquet, _sources
+from jaxreplay.datasets import _columns, _fill, _sources
+from jaxreplay.datasets._readers import npz, parquet
 from tests.datasets import layouts
 from tests.datasets.layouts import LIMIT, episode, join
 from tests.datasets.toy import assert_same, held
@@ -40,11 +41,11 @@ def tiny_blocks(monkeypatch):
     monkeypatch.setattr(_fill, "_BLOCK_BYTES", 600)
     monkeypatch.setattr(_columns, "_BLOCK_BYTES", 400)
     monkeypatch.setattr(_sources, "_SPOOL_MEMORY", 50)
-    for module in (_npz, _parquet):
+    for module in (npz, parquet):
         monkeypatch.setattr(module, "PIECE_BYTES", 16)
 
 
-def load(layout, episodes, folder, style=dict, **options):
+def load(layout, episodes, folder, style=dict, /, **options):
     source, arguments = layout(episodes, folder, style)
     arguments["fields"] = arguments.get("fields", {}) | {"extras": None}
     return datasets.load(source, **arguments, **options)

@@ -1,4 +1,4 @@
-"""What names, rows and ends mean, and the doubts about them. Each answer offered is followed."""
+"""What names, rows and ends mean, and what is ambiguous. Each answer offered is followed."""
 
 import jax
 import numpy as np
@@ -63,8 +63,8 @@ def test_a_mask_of_0_ends_the_episode_if_nothing_else_could():
 
 def test_masks_of_ones_beside_terminals_may_be_padding():
     data = STEPS | {"masks": np.ones(5), "terminals": DONE}
-    with pytest.warns(UserWarning, match="fields={'alive': 'masks'}.*fields={'alive': None}"):
-        assert ends(data) == "--T-T"
+    with pytest.raises(ValueError, match="fields={'alive': 'masks'}.*fields={'alive': None}"):
+        datasets.load(data)
     assert ends(data, fields={"alive": "masks"}) == "--L-L"
     assert ends(data, fields={"alive": None}) == "--T-T"
 
@@ -73,8 +73,8 @@ def test_flags_that_say_everything_outrank_masks():
     data = STEPS | {"terminals": TERMINATED, "timeouts": TRUNCATED}
     for masks in (1 - TERMINATED, 1 - DONE, np.eye(5), np.full(5, 0.5)):
         assert ends(data | {"masks": masks}) == "--L-T"
-    with pytest.warns(UserWarning, match="'masks' is 0 at 2 steps, but 1"):
-        assert steps_of(data | {"masks": [0, 1, 0, 1, 1]}).continuation is None
+    with pytest.raises(ValueError, match="'masks' is 0 at 2 steps, but .* 1 terminate"):
+        datasets.load(data | {"masks": [0, 1, 0, 1, 1]})
     assert ends(STEPS | {"dones": DONE, "masks": 1 - DONE}, time_limit=3) == "--L-T"
     assert ends(STEPS | {"terminals": TERMINATED, "masks": 1 - DONE}) == "--L-T"
     with pytest.raises(ValueError, match="fields={'truncated': 'dones'}"):
@@ -98,10 +98,10 @@ def test_a_last_row_may_hold_only_the_final_observation(terminals):
     assert ends(data, rows="final", fields={"terminated": "terminals"}) == "-T-T"
 
 
-def test_terminals_that_end_every_trajectory_are_doubted():
+def test_terminals_that_end_every_trajectory_are_refused():
     data = OGBENCH | {"next_observations": [1.0, 2, 3, 11, 12, 13], "terminals": [0, 0, 1] * 2}
-    with pytest.warns(UserWarning, match="after 3 steps.*fields={'truncated': 'terminals'}"):
-        assert ends(data) == "--T--T"
+    with pytest.raises(ValueError, match="after 3 steps.*fields={'truncated': 'terminals'}"):
+        datasets.load(data)
     assert ends(data, fields={"truncated": "terminals"}) == "--L--L"
     assert ends(data, fields={"terminated": "terminals"}) == "--T--T"
 
@@ -119,17 +119,17 @@ def test_a_first_row_may_be_the_reset(sign, wrap):
     assert steps.next_obs.tolist() == [1, 2, 3]
 
 
-def test_a_doubt_about_rows_is_a_warning_where_the_ends_are_known():
+def test_a_time_limit_does_not_say_what_a_row_is():
     data = EXORL | {"discount": np.ones(4)}
-    with pytest.warns(UserWarning, match="rows='arrival'.*rows='departure'"):
-        assert ends(data, time_limit=4) == "---L"
+    with pytest.raises(ValueError, match="rows='arrival'.*rows='departure'"):
+        datasets.load(data, time_limit=4)
     assert ends(data, time_limit=4, rows="departure") == "---L"
 
 
 def test_a_discount_of_0_is_not_lost_silently():
     data = [EXORL | {"discount": [1, 1, 1, 0]}]
-    with pytest.warns(UserWarning, match="fields={'alive': 'discount'}"):
-        assert ends(data, rows="arrival") == "--L"
+    with pytest.raises(ValueError, match="fields={'alive': 'discount'}"):
+        datasets.load(data, rows="arrival")
     assert ends(data, rows="arrival", fields={"alive": "discount"}) == "--T"
     assert discounts(data, rows="arrival", fields={"continuation": "discount"}) == [1, 1, 0]
 
@@ -147,8 +147,9 @@ ROLLOUT = {"obs": np.arange(36.0).reshape(6, 3, 2), "reward": np.ones((6, 3))}
 
 def test_a_rollout_is_told_from_a_team_by_axes():
     data = ROLLOUT | {"timeouts": np.zeros((6, 3))}
-    with pytest.warns(UserWarning, match=r"\[6, 3\].*axes='TE'.*axes='T'"):
-        assert_same(steps_of(data), steps_of(data, axes="T"))
+    with pytest.raises(ValueError, match=r"\[6, 3\].*axes='TE'.*axes='T'"):
+        datasets.load(data)
+    assert steps_of(data, axes="T").obs.shape == (6, 3, 2)
     for unsettled in (ROLLOUT, ROLLOUT | {"terminals": np.eye(6, 3), "timeouts": np.eye(6, 3)}):
         with pytest.raises(ValueError, match="axes='TE'"):
             datasets.load(unsettled)
@@ -157,13 +158,13 @@ def test_a_rollout_is_told_from_a_team_by_axes():
     assert_same(np.asarray(buffer.contents(state).data.obs), ROLLOUT["obs"])
 
 
-def test_the_dones_of_a_rollout_load_with_a_doubt():
+def test_the_dones_of_a_rollout_need_their_kind():
     data = ROLLOUT | {"dones": np.eye(6, 3), "action": np.ones((6, 3)), "seed": np.arange(6)}
-    with pytest.warns(UserWarning) as caught:
-        buffer, state = datasets.load(data, axes="TE")
+    with pytest.raises(ValueError, match="fields={'truncated': 'dones'}"):
+        datasets.load(data, axes="TE")
+    with pytest.warns(UserWarning, match="without the axis of 3 envs"):
+        buffer, state = datasets.load(data, axes="TE", fields={"terminated": "dones"})
     assert buffer.stats(state).terminations == 3
-    assert "without the axis of 3 envs" in str(caught[0].message)
-    assert "fields={'truncated': 'dones'}" in str(caught[1].message)
 
 
 def test_the_observation_after_a_rollout_is_no_final_one_at_a_time_limit():
@@ -180,34 +181,42 @@ def test_the_observation_after_a_rollout_is_no_final_one_at_a_time_limit():
 
 def test_an_episode_that_starts_before_the_limit_follows_a_termination():
     data = {"obs": np.arange(8.0), "episode_starts": [1, 0, 0, 1, 0, 1, 0, 0]}
-    with pytest.warns(UserWarning, match="time_limit=steps .the longest has 3"):
-        assert ends(data) == "--L-L--L"
+    with pytest.raises(ValueError, match="time_limit=steps .the longest has 3"):
+        datasets.load(data)
     assert ends(data, time_limit=3) == "--L-T--L"
     assert ends(data, fields={"terminated": None}) == "--L-L--L"
 
 
-@pytest.mark.parametrize(
-    "data", [{}, {"next_obs": np.arange(1.0, 9)}], ids=["file", "with next_obs"]
-)
-def test_terminals_on_rows_running_are_doubted(data):
-    data = data | {"obs": np.arange(8.0), "terminals": [0, 0, 1, 1, 1, 0, 0, 0]}
-    data["timeouts"] = np.arange(8) == 7
-    with pytest.warns(UserWarning, match="several rows running.*fields={'terminated': None}"):
-        assert ends(data) == "--TTT--L"
+ANTMAZE = {"obs": [0.0, 1, 2, 3, 4, 10, 11, 12], "terminals": [0, 0, 1, 1, 1, 0, 0, 0]}
+ANTMAZE |= {"rewards": [0.0, 0, 1, 1, 1, 0, 0, 0], "timeouts": np.arange(8) == 7}
+
+
+@pytest.mark.parametrize("more", [{}, {"next_obs": [1.0, 2, 3, 4, 5, 11, 12, 13]}])
+def test_terminals_that_stay_set_stop_the_bootstrap_and_the_last_ends_the_episode(more):
+    data = ANTMAZE | more
+    with pytest.raises(ValueError, match="consecutive rows.*fields={'terminated': None}"):
+        datasets.load(data)
+    assert ends(data, fields={"terminated": None}) == "----T--L"
+    assert discounts(data, fields={"terminated": None})[:7] == [1, 1, 0, 0, 0, 1, 1]
+    assert ends(data, fields={"terminated": "terminals"}) == "--TTT--L"
+    assert steps_of(data, skip="terminals").continuation is None
+
+
+def test_an_episode_goes_on_after_its_goal_if_next_obs_shows_it():
+    data = ANTMAZE | {"obs": np.arange(8.0), "next_obs": np.arange(1.0, 9)}
     assert ends(data, fields={"terminated": None}) == "-------L"
+    assert discounts(data, fields={"terminated": None}) == [1, 1, 0, 0, 0, 1, 1, 1]
 
 
-def test_a_time_limit_that_splits_demonstrations_is_doubted():
+def test_flags_may_mark_every_end():
     data = {"obs": [0.0, 1, 2, 3, 20, 21, 22, 23], "terminals": [0, 0, 0, 1] * 2}
-    with pytest.warns(UserWarning, match="no reset.*fields={'truncated': None}"):
-        assert ends(data, time_limit=3) == "--LT--LT"
     assert ends(data, fields={"truncated": None}) == "---T---T"
-    assert ends(data | {"obs": [0.0, 1, 2, 40, 20, 21, 22, 60]}, time_limit=3) == "--LT--LT"
+    assert ends(data, time_limit=3) == "--LT--LT"
 
 
 @pytest.mark.parametrize("data", [BARE | {"timeouts": DONE}, BARE | {"dones": DONE}, STEPS])
-def test_a_time_limit_below_the_marked_ends_is_doubted(data):
-    with pytest.warns(UserWarning, match="time_limit=2 cut episodes at 1 steps"):
+def test_a_time_limit_below_the_marked_ends_gets_a_warning(data):
+    with pytest.warns(UserWarning, match="time_limit=2 truncated episodes at 1 steps"):
         assert ends(data, time_limit=2)[1] == "L"
 
 
@@ -285,7 +294,7 @@ def test_a_list_of_names_gives_a_dict():
         ([BARE, BARE | {"reward": [1.0]}], {}, "'reward': 1} in episode 1"),
         ([BARE, {"obs": [0, 1]}], {}, "'action': 0.* in episode 1"),
         ([BARE, BARE | {"obs": np.eye(5)}], {}, "'obs' is missing or differently shaped"),
-        (BARE | {"obs": [[0], [1, 2]]}, {}, "'obs' is no array"),
+        (BARE | {"obs": [[0], [1, 2]]}, {}, "'obs' is not an array"),
     ],
 )
 def test_bad_input_is_named(data, options, message):

@@ -1,7 +1,6 @@
 """Datasets that Minari writes here and now, and exports that it reads."""
 
 import json
-import sys
 
 import gymnasium
 import h5py
@@ -14,7 +13,6 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from jaxreplay import Buffer, Step, datasets
-from jaxreplay.datasets import _minari
 from tests.datasets.toy import Scripted, assert_same, expected, held, play
 
 pytestmark = [
@@ -54,8 +52,7 @@ def test_the_hdf5_file_alone_is_enough(tmp_path):
     assert_same(held(*datasets.load(path)), expected(12))
 
 
-def test_a_filtered_dataset_gives_its_own_episodes(monkeypatch):
-    monkeypatch.setattr(_minari, "_BATCH", 2)
+def test_a_filtered_dataset_gives_its_own_episodes():
     steps = held(*datasets.load(collect().filter_episodes(lambda episode: len(episode) != 4)))
     assert steps.obs[:, 1].tolist() == [0, 0, 0, 2, 3, 3, 4, 4]
 
@@ -168,58 +165,85 @@ def test_a_bad_export_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def without_a_space(tmp_path, entry_point, wrappers=(), **kwargs):
-    """A dataset whose action space Minari has to take from the env."""
-    collect()
-    file = tmp_path / "toy/scripted-v0/data/metadata.json"
-    metadata = json.loads(file.read_text())
-    del metadata["action_space"]
-    spec = {"id": "Toy-v0", "entry_point": entry_point, "kwargs": kwargs}
-    spec["additional_wrappers"] = [{"name": "W", "entry_point": x, "kwargs": {}} for x in wrappers]
-    file.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
-    return file.parent
-
-
 CALLS = []
 
 
-def make_env(env=None):
-    CALLS.append(env)
-    return env or Scripted()
+def make_env():
+    CALLS.append(None)
+    return Scripted()
 
 
-@pytest.mark.parametrize(
-    ("entry_point", "wrappers"),
-    [(f"{__name__}:make_env", ()), ("tests.datasets.toy:Scripted", [f"{__name__}:make_env"])],
-)
-def test_a_function_that_the_metadata_names_runs_only_if_trusted(tmp_path, entry_point, wrappers):
-    folder = without_a_space(tmp_path, entry_point, wrappers)
+def without_a_space(tmp_path, data_format):
+    """A dataset whose action space Minari would take from an env that a function makes."""
+    options = {"data_format": data_format, "action_space": Scripted.action_space}
+    datasets.to_minari("toy-v0", *filled(play(Scripted(), 12)), **options)
+    file = tmp_path / "toy-v0/data/metadata.json"
+    metadata = json.loads(file.read_text())
+    del metadata["action_space"]
+    spec = {"id": "Toy-v0", "entry_point": f"{__name__}:make_env", "additional_wrappers": []}
+    file.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
     CALLS.clear()
-    for source in (folder, "toy/scripted-v0", folder / "main_data.hdf5"):
-        with pytest.raises(ValueError, match=r"make_env.*trust.*minari.MinariDataset\("):
-            datasets.load(source)
+    return file.parent
+
+
+def test_the_env_that_the_metadata_names_is_never_built(tmp_path):
+    assert_same(held(*datasets.load(without_a_space(tmp_path, "hdf5"))), expected(12))
+    assert not CALLS
+
+
+def test_tables_without_a_space_load_only_if_trusted(tmp_path):
+    folder = without_a_space(tmp_path, "arrow")
+    with pytest.raises(ValueError, match=r"lacks a space.*trust.*minari.MinariDataset\("):
+        datasets.load(folder)
     assert not CALLS
     assert_same(held(*datasets.load(minari.MinariDataset(folder))), expected(12))
 
 
-def test_a_module_that_the_metadata_names_is_imported_only_if_registered(tmp_path, monkeypatch):
-    (tmp_path / "lazy_toy.py").write_text("from tests.datasets.toy import Scripted")
-    monkeypatch.syspath_prepend(tmp_path)
-    folder = without_a_space(tmp_path, "lazy_toy:Scripted", ["gymnasium.wrappers.common:Autoreset"])
-    with pytest.raises(ValueError, match="import its module first"):
-        datasets.load(folder)
-    assert "lazy_toy" not in sys.modules
-    spec = gymnasium.envs.registration.EnvSpec("Toy-v0", "lazy_toy:Scripted")
-    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    assert_same(held(*datasets.load(folder)), expected(12))
-    del sys.modules["lazy_toy"]
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_metadata_may_have_a_byte_order_mark(tmp_path, data_format):
+    datasets.to_minari("toy-v0", *filled(play(Scripted(), 12)), data_format=data_format)
+    file = tmp_path / "toy-v0/data/metadata.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig")
+    assert_same(held(*datasets.load("toy-v0")), expected(12))
+    assert datasets.episodes("toy-v0")["id"].tolist() == [0, 1, 2, 3, 4]
 
 
-def test_no_space_and_no_env_is_damage(tmp_path):
-    file = without_a_space(tmp_path, None) / "metadata.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"env_spec": None}))
-    with pytest.raises(ValueError, match="damaged: it lacks a space"):
-        datasets.load(file.parent)
+@pytest.mark.parametrize("varied", [True, False])
+def test_jpeg_images_are_decoded_as_minari_does(varied):
+    images = np.random.default_rng(0).integers(256 if varied else 1, size=(3, 32, 40, 3))
+    episode = EpisodeBuffer(
+        observations=images.astype(np.uint8),
+        actions=[0, 1],
+        rewards=[1.0, 2.0],
+        terminations=[False, True],
+        truncations=[False] * 2,
+    )
+    space = spaces.Box(0, 255, (32, 40, 3), np.uint8)
+    dataset = minari.create_dataset_from_buffers(
+        "jpeg-v0", [episode] * 2, observation_space=space, action_space=spaces.Discrete(2)
+    )
+    steps = held(*datasets.load("jpeg-v0", episodes=[1]))
+    assert_same(
+        (steps.obs, steps.next_obs), (dataset[1].observations[:-1], dataset[1].observations[1:])
+    )
+
+
+@pytest.mark.parametrize(
+    ("obs", "key"),
+    [
+        ({"a/b": 0, "a": {"b": 0}}, "a/b"),
+        ({"a/b": 0}, "a/b"),
+        ({".": 0}, r"'\.'"),
+        ({"": 0}, "obs/"),
+    ],
+)
+def test_export_names_a_key_that_a_file_cannot_hold(obs, key):
+    steps = play(Scripted(), 3)
+    obs = jax.tree.map(lambda _: steps.reward, obs)
+    with pytest.raises(ValueError, match=f"The key .*{key}"):
+        datasets.to_minari(
+            "bad-v0", *filled(steps.replace(obs=obs, next_obs=None)), final_obs="repeat"
+        )
 
 
 def test_a_dataset_cannot_read_another_file(tmp_path):
@@ -270,7 +294,7 @@ def test_what_a_table_format_cannot_hold_is_refused(table_format):
         datasets.to_minari("bad-v0", buffer, state, final_obs="repeat", data_format=table_format)
 
 
-def test_an_episode_that_minari_reads_in_part_is_refused(table_format):
+def test_an_episode_that_minari_reads_in_part_is_refused(table_format, monkeypatch):
     column, space = np.zeros(40_000), spaces.Box(0, 1, (), float)
     episode = EpisodeBuffer(
         observations=np.zeros(40_001),
@@ -282,7 +306,17 @@ def test_an_episode_that_minari_reads_in_part_is_refused(table_format):
     minari.create_dataset_from_buffers(
         "long-v0", [episode], observation_space=space, action_space=space, data_format=table_format
     )
-    with pytest.raises(ValueError, match="of this dataset's 40,000 steps"):
+    storage = type(minari.load_dataset("long-v0").storage)
+    whole = storage.get_episodes
+
+    def in_part(*args):  # As Minari before 0.6 reads an episode of over 32,768 rows.
+        for read in whole(*args):
+            names = ("actions", "rewards", "terminations", "truncations")
+            part = {name: read[name][:32_767] for name in names}
+            yield read | part | {"observations": read["observations"][:32_768]}
+
+    monkeypatch.setattr(storage, "get_episodes", in_part)
+    with pytest.raises(ValueError, match="of the 40,000 steps"):
         datasets.load("long-v0")
 
 

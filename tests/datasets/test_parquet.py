@@ -1,8 +1,7 @@
-"""Parquet tables and LeRobot datasets."""
-
-import json
+"""Parquet tables."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -15,31 +14,6 @@ STATE = np.arange(8.0).reshape(4, 2)
 TABLE = {"obs": STATE, "episode_index": np.array([0, 0, 0, 1])}
 
 
-def test_a_lerobot_dataset_loads_its_images_and_names_its_videos(tmp_path):
-    features = {"observation.top": {"dtype": "image"}, "observation.wrist": {"dtype": "video"}}
-    (tmp_path / "meta").mkdir()
-    (tmp_path / "meta/info.json").write_text(json.dumps({"features": features}))
-    for i, rows in enumerate(([0, 1, 2], [3])):
-        table = {
-            "observation.top": [png(image) for image in IMAGES[rows]],
-            "observation.state": STATE[rows],
-            "action": pa.array([[[t, 1.0]] * 3 for t in rows]),
-            "timestamp": np.arange(len(rows)) / 4,
-            "episode_index": np.full(len(rows), i),
-            "task": ["pick"] * len(rows),
-        }
-        write_parquet(tmp_path / f"data/chunk-000/episode_{i:06}.parquet", table)
-    with pytest.warns(UserWarning, match="'task' holds text.*'observation.wrist' is a video"):
-        steps = held(*datasets.load(tmp_path))
-    assert_same(steps.obs, {"observation.top": IMAGES, "observation.state": STATE})
-    assert (steps.action.shape, steps.reward) == ((4, 3, 2), None)
-    assert steps.truncated.tolist() == [False, False, True, True]
-    assert steps.extras["timestamp"].tolist() == [0, 0.25, 0.5, 0]
-    with pytest.warns(UserWarning, match=r"skip=\['observation.wrist'\]"):
-        datasets.load(tmp_path, fields={"extras": None})
-    assert_same(held(*datasets.load(tmp_path, skip=["observation.wrist", "task"])), steps)
-
-
 def test_structs_are_groups_and_tensors_keep_their_shape(tmp_path):
     tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(IMAGES)
     obs = pa.StructArray.from_arrays([tensor, pa.array(list(STATE))], ["image", "state"])
@@ -47,10 +21,47 @@ def test_structs_are_groups_and_tensors_keep_their_shape(tmp_path):
     assert_same(held(*datasets.load(path)).obs, {"image": IMAGES, "state": STATE})
 
 
-def test_an_episode_may_go_on_in_the_next_file(tmp_path):
-    for i, rows in enumerate((slice(2), slice(2, 4))):
-        write_parquet(tmp_path / f"{i}.parquet", {name: x[rows] for name, x in TABLE.items()})
-    assert held(*datasets.load(tmp_path)).truncated.tolist() == [False, False, True, True]
+@pytest.mark.parametrize("column", ["episode_index", "Episode_Index", "episode_id", "episode"])
+@pytest.mark.parametrize(
+    ("files", "lengths"),
+    [
+        ([[0, 0], [0, 1]], [3, 1]),
+        ([[0, 0], [0, 0], [0]], [2, 2, 1]),
+        ([[0, 0], [0, 1], [0, 0]], [2, 1, 1, 2]),
+        ([["b", "b"], ["b", "a", "a"]], [3, 2]),
+    ],
+)
+def test_an_episode_goes_on_in_the_next_file_unless_ids_start_again(
+    tmp_path, column, files, lengths
+):
+    for i, ids in enumerate(files):
+        write_parquet(tmp_path / f"{i}.parquet", {"obs": np.zeros(len(ids)), column: ids})
+    assert datasets.episodes(tmp_path)["length"].tolist() == lengths
+
+
+def test_a_table_may_be_a_folder_of_parts(tmp_path):
+    write_parquet(tmp_path / "train.parquet/part-0.parquet", TABLE)
+    write_parquet(tmp_path / "train.parquet/_metadata", TABLE)
+    (tmp_path / "train.parquet/_SUCCESS").touch()
+    for path in (tmp_path, tmp_path / "train.parquet"):
+        assert_same(held(*datasets.load(path)).obs, STATE)
+    assert datasets.episodes(tmp_path)["split/train"].all()
+
+
+def test_the_index_of_pandas_is_left_out(tmp_path):
+    pd.DataFrame({"obs": [0.0, 1, 2], "action": 1, "episode": 0}, [7, 3, 5]).to_parquet(
+        tmp_path / "a"
+    )
+    assert held(*datasets.load(tmp_path / "a")).extras.keys() == {"episode"}
+
+
+def test_images_are_decoded_only_in_the_chosen_episodes(tmp_path):
+    images = [png(x) for x in np.tile(IMAGES, (1, 10, 10, 1))]
+    images[1] = {"bytes": b"damaged", "path": None}
+    path = write_parquet(tmp_path / "a.parquet", TABLE | {"obs": images})
+    assert_same(held(*datasets.load(path, episodes=[1])).obs[:, :5, :6], IMAGES[3:])
+    with pytest.raises(ValueError, match="a.parquet, 'obs' holds no images"):
+        datasets.load(path)
 
 
 @pytest.mark.parametrize(

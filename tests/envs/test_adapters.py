@@ -196,7 +196,7 @@ def test_gymnasium_final_obs_of_another_shape_is_not_broadcast():
             *rest, info = self.env.step(action)
             return *rest, info | {"final_obs": {"at": np.zeros(2), "rest": (np.zeros(2),)}}
 
-    with pytest.raises(ValueError, match=r'info\["final_obs"\] is not like'):
+    with pytest.raises(ValueError, match=r'info\["final_obs"\] does not match'):
         run(envs.GymnasiumAdapter(Shrinks(counters(AutoresetMode.SAME_STEP))), 1)
 
 

@@ -1,6 +1,4 @@
-"""ale-py's vector env and EnvPool, and the `Frames` that the manual gives per env."""
-
-import warnings
+"""ale-py's vector env and EnvPool, and `Frames` with the stacks of real envs."""
 
 import jax
 import numpy as np
@@ -32,7 +30,8 @@ def check_stacks(example, steps, frames):
     state = buffer.extend(buffer.init(example), steps)
     ids = jax.tree.map(lambda x: x[buffer.contents(state).mask], buffer.contents(state).id)
     batch = jax.device_get(buffer.read(state, ids))
-    assert batch.mask.all() if frames.pad else 0.5 < batch.mask.mean() < 1
+    assert batch.mask.all()
+    assert buffer.stats(state).extra_slots <= 4 * (steps.terminated | steps.truncated).sum()
     assert (steps.terminated | steps.truncated)[:-4].any()
     np.testing.assert_array_equal(batch.data.obs[batch.mask], steps.obs[batch.mask])
     np.testing.assert_array_equal(batch.data.next_obs[batch.mask], steps.next_obs[batch.mask])
@@ -51,13 +50,13 @@ class Lives(gymnasium.Env):
         return np.float32([self.clock]), 0.0, self.clock % 9 == 0, False, {}
 
 
-@pytest.mark.parametrize(("padding_type", "pad"), [("reset", "repeat"), ("zero", "zero")])
-def test_gymnasium_frame_stack_around_episodic_life(padding_type, pad):
+@pytest.mark.parametrize("padding_type", ["reset", "zero"])
+def test_gymnasium_frame_stack_around_episodic_life(padding_type):
     env = gymnasium.wrappers.FrameStackObservation(Lives(), 4, padding_type=padding_type)
-    check_stacks(*play(env, 24), Frames(4, pad=pad, stacked_input=True))
+    check_stacks(*play(env, 24), Frames(4, stacked_input=True))
 
 
-@pytest.mark.parametrize("frames", [Frames(4, pad=None, stacked_input=True), Frames()])
+@pytest.mark.parametrize("frames", [Frames(4, stacked_input=True), Frames()])
 def test_a_stack_that_runs_on_through_a_lost_life(frames):
     class PlaysOn(gymnasium.Wrapper):
         def reset(self, *, seed=None, options=None):
@@ -128,7 +127,7 @@ def test_ale_life_loss_changes_only_the_flags(mode):
     assert (plain.terminated.sum(), steps.terminated.sum()) == (1, 5)
     np.testing.assert_array_equal(steps.obs, plain.obs)
     np.testing.assert_array_equal(steps.next_obs, plain.next_obs)
-    check_stacks(example, steps, Frames(4, pad=None, stacked_input=True))
+    check_stacks(example, steps, Frames(4, stacked_input=True))
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -136,7 +135,7 @@ def test_ale_life_loss_changes_only_the_flags(mode):
 def test_ale_pads_with_zeros(mode, options):
     example, steps = play(breakout(autoreset_mode=mode, **options), 30, seed=0)
     assert steps.terminated.any() == ("episodic_life" in options) != steps.truncated.any()
-    check_stacks(example, steps, Frames(4, pad="zero", stacked_input=True))
+    check_stacks(example, steps, Frames(4, stacked_input=True))
 
 
 def test_ale_partial_reset_behind_listed_infos():
@@ -161,7 +160,7 @@ def test_envpool_imitated_dm_api_warns():
 
         action_spec = observation_spec
 
-    with pytest.warns(UserWarning, match="make_gymnasium"):
+    with pytest.raises(ValueError, match="make_gymnasium"):
         envs.dm_env_example(DMEnvPoolMixin())
 
 
@@ -222,7 +221,7 @@ def test_envpool_partial_reset_and_partial_batches(envpool):
     ("options", "frames"),
     [
         ({"max_episode_steps": 10}, Frames(4, stacked_input=True)),
-        ({"episodic_life": True}, Frames(4, pad=None, stacked_input=True)),
+        ({"episodic_life": True}, Frames(4, stacked_input=True)),
         ({"max_episode_steps": 10, "gray_scale": False}, Frames()),
     ],
 )
@@ -238,11 +237,10 @@ def test_envpool_dm_api_is_right_only_for_dm_control(envpool):
         return envs.dm_env_step(env.step(action), action, env.step(action))[0]
 
     env = envpool.make_dm("CartpoleBalance-v1", max_episode_steps=2)
-    with warnings.catch_warnings(action="error"):
-        envs.dm_env_example(env)
+    assert envs.dm_env_example(env).next_obs is not None
     assert second_step(env).truncated.all()
 
     env = envpool.make_dm("Pendulum-v1", max_episode_steps=2)
-    with pytest.warns(UserWarning, match="make_gymnasium"):
+    with pytest.raises(ValueError, match="make_gymnasium"):
         envs.dm_env_example(env)
-    assert second_step(env).continuation == 0  # Once this fails, the warning can go.
+    assert second_step(env).continuation == 0  # Once this fails, the refusal can go.

@@ -71,7 +71,7 @@ def test_gymnax_gym_wrappers_keep_the_final_observation(cartpole, kind):
 def test_gymnax_gym_wrapper_whose_observations_are_changed_is_refused(cartpole, wrap):
     adapter = envs.GymnasiumAdapter(wrap(gym_wrapper(cartpole)))
     adapter.reset(seed=0)
-    with pytest.raises(ValueError, match="final_observation.* is not like"):
+    with pytest.raises(ValueError, match="final_observation.* does not match"):
         adapter.step(1)
 
 
@@ -130,9 +130,27 @@ def test_playground_imitated_full_reset_needs_the_time_limit():
     assert (step.terminated.tolist(), step.truncated.tolist()) == ([0, 1, 0], [0, 0, 1])
 
 
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+def test_playground_imitated_state_is_refused_while_tracing_without_the_time_limit(transform):
+    def truncated(steps, **options):
+        info = {
+            "AutoResetWrapper_done_count": steps,
+            "episode_metrics": {"length": 0 * steps},
+            "steps": steps,
+            "truncation": 0 * steps,
+        }
+        state = SimpleNamespace(reward=steps, done=steps > 0, info=info)
+        return envs.brax_step(0, 0, state, **options).truncated
+
+    steps = jnp.array([2, 3])
+    with pytest.raises(ValueError, match="traced.*episode_length to brax_step as time_limit"):
+        transform(truncated)(steps)
+    assert transform(lambda x: truncated(x, time_limit=3))(steps).tolist() == [False, True]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("full_reset", "time_limit"), [(False, None), (False, 3), (True, 3)])
-def test_playground(full_reset, time_limit):
+@pytest.mark.parametrize("full_reset", [False, True])
+def test_playground(full_reset):
     playground = pytest.importorskip("mujoco_playground")
 
     class Falls(playground.MjxEnv):
@@ -157,16 +175,18 @@ def test_playground(full_reset, time_limit):
     def act(carry, _):
         before, state = carry
         after = env.step(before, action)
-        step = envs.brax_step(before.obs, action, after, time_limit=time_limit)
+        step = envs.brax_step(before.obs, action, after, time_limit=3)
         return (after, buffer.add(state, step)), None
 
     start = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), 3))
-    state = buffer.init(envs.brax_example(env, time_limit=time_limit))
+    state = buffer.init(envs.brax_example(env, time_limit=3))
     (_, state), _ = jax.lax.scan(act, (start, state), length=6)
     data, third, never = buffer.contents(state).data, [0, 0, 1] * 2, [0] * 6
     # The last env terminates just at the limit, which only the flag can tell.
     assert data.truncated.T.tolist() == [third, never, third if full_reset else never]
     assert data.terminated.T.tolist() == [never, [0, 1] * 3, never if full_reset else third]
+    with pytest.raises(ValueError, match="traced.*time_limit"):
+        jax.jit(lambda state: envs.brax_step(state.obs, action, env.step(state, action)))(start)
     if full_reset:
         with pytest.raises(ValueError, match="time_limit=3 to both"):
             envs.brax_example(env)

@@ -62,6 +62,13 @@ def test_every_bit_comes_back_under_x64():
         assert_same_bits(stored(items), items)
 
 
+def test_large_boolean_leaves_take_a_bit_for_each_value():
+    items = random_bits(["bool"], [(31,), (32,), (33,), (3, 13), (4096,), (19, 19, 17)])
+    assert_same_bits(stored(items), items)
+    go = Step(np.zeros((19, 19, 17), bool), action=0, reward=0.0)
+    assert jax.eval_shape(Buffer(10**5).init, go).nbytes < 800 * 10**5
+
+
 def test_leaves_without_elements_and_at_the_packing_limit():
     items = random_bits(["uint8", "float32"], [(0,), (2, 0), (128,), (512,), (513,)])
     assert_same_bits(stored(items), items)

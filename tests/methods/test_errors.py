@@ -142,8 +142,8 @@ def test_configuration(call, message):
 @pytest.mark.parametrize(
     ("options", "example", "message"),
     [
-        ({}, {}, "example holds no array"),
-        ({}, Step(None, action=0), "example.obs holds no array"),
+        ({}, {}, "example has no array"),
+        ({}, Step(None, action=0), "example.obs has no array"),
         ({}, {"name": "left"}, r"example\['name'\].*str"),
         ({}, {"x": jax.ShapeDtypeStruct((), jnp.int4)}, r"example\['x'\].*int4"),
         ({}, Step(0, terminated=np.zeros(4, bool)), r"example.terminated.*\(4,\).*no env axis"),
@@ -265,7 +265,7 @@ TWO_KEYS = np.zeros((2, 2), np.uint32)
     (lambda s: BUFFER.clear(s, keep_stats=1), "keep_stats"),
     (lambda s: BUFFER.sample(s, 0, 4), "key must be one PRNG key"),
     (lambda s: BUFFER.sample(s, TWO_KEYS, 4), r"key.*\[2, 2\]"),
-    (lambda s: BUFFER.sample(s, KEY, 0), "batch_size"),
+    (lambda s: BUFFER.sample(s, KEY, -1), "batch_size"),
     (lambda s: jax.jit(BUFFER.sample)(s, KEY, 4), "batch_size.*static_argnames"),
     (lambda s: BUFFER.sample(s, KEY, 4, beta=-1), "beta"),
     (lambda s: BUFFER.sample(s, KEY, 4, view=(Steps(), Steps())), "view must be one view"),

@@ -1,22 +1,27 @@
 """Slips that users make: each works, or gets an error that names it and its fix."""
 
+import functools
+
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxreplay
 from jaxreplay import (
     Buffer,
     EpisodeHook,
     Hindsight,
     Normalize,
     Priority,
+    Queue,
     StatefulBuffer,
     Step,
     StepId,
     Transitions,
+    datasets,
 )
+from tests.loops import SETTINGS, Loop
 
 KEY = jax.random.key(0)
 ONE, FOUR = Buffer(8), Buffer(8, 4)
@@ -25,6 +30,10 @@ STEP = Step(np.zeros(3), reward=0.0)
 
 def _steps(*leading):
     return Step(np.zeros((*leading, 3)), reward=np.zeros(leading))
+
+
+def _nested(depth):
+    return functools.reduce(lambda inner, _: {"a": inner}, range(depth), 0.0)
 
 
 @pytest.mark.parametrize(
@@ -46,11 +55,37 @@ def _steps(*leading):
         (lambda: StatefulBuffer(ONE, STEP).add((STEP, True)), r"add\(\*env.step"),
         (lambda: ONE.init(ONE.init(0)), "state.example"),
         (lambda: Buffer(5 * 10**8).init(np.zeros(10**5)), r"takes 200,1\d\d.\d GB.*Lower capacity"),
+        (lambda: ONE.init(STEP.replace(reward={"a": 0.0})), "example.reward is a dict.*Stack"),
+        (lambda: ONE.add(ONE.init(STEP), STEP.replace(reward={"a": 0.0})), "step.reward is a dict"),
+        (lambda: ONE.add(ONE.init(STEP), STEP.replace(obs=np.zeros(5))), "step.obs.*Pad.*graph"),
+        (lambda: FOUR.add(FOUR.init([0]), [[[1], [1, 2], [], []]]), "rectangular.*Pad.*graph"),
+        (lambda: ONE.init({"x": np.array([[1], [1, 2]], object)}), r"\['x'\].*Pad.*graph"),
+        (lambda: ONE.init({"x": np.ma.zeros(3)}), r"\['x'\] is a NumPy masked array"),
+        (lambda: ONE.add(ONE.init(STEP), STEP.replace(obs=np.ma.zeros(3))), "step.obs.*masked"),
+        (lambda: StatefulBuffer(ONE, 0.0).extend([np.ma.masked]), "steps.*masked"),
+        (lambda: ONE.init({"x": np.timedelta64(1, "s")}), r"\['x'\].*timedelta64.*as a number"),
+        (lambda: ONE.add(ONE.init(0), np.zeros((), "m8[s]")), "step.*timedelta64"),
+        (lambda: ONE.init([0.0] * 5000), "5,000 leaves, and the limit is 1,024"),
+        (lambda: ONE.init(_nested(65)), "more than 64 levels"),
+        (lambda: ONE.init(_nested(2000)), "more than 64 levels"),
+        (lambda: ONE.sample(ONE.init(np.zeros(10**4)), KEY, 10**9), "000 rows.*Lower batch_size"),
+        (
+            lambda: Buffer(8, sampler=Queue()).take(
+                Buffer(8, sampler=Queue()).init(np.zeros(10**4)), KEY, 10**9
+            ),
+            "000 rows.*Lower batch_size",
+        ),
+        (lambda: datasets.load({"obs": np.zeros((2, 10**4))}, num_envs=10**9), "Lower num_envs"),
     ],
 )
 def test_the_error_names_the_mistake(call, message):
     with pytest.raises((TypeError, ValueError, MemoryError), match=message):
         call()
+
+
+def test_a_step_at_the_depth_limit_is_saved(tmp_path):
+    jaxreplay.save(tmp_path, ONE, ONE.add(ONE.init(_nested(64)), _nested(64)))
+    assert ONE.size(jaxreplay.load(tmp_path, ONE)) == 1
 
 
 def _aligned(size):
@@ -125,8 +160,71 @@ class TestAViewPassedToJit:
             jax.jit(self.sample(Transitions(1, 0.9), Transitions(1, 0.5)))(Transitions(1, 0.5))
 
 
-def test_no_gradient_passes_through_the_store():
-    def stored(x):
-        return ONE.sample(ONE.add(ONE.init(0.0), x), KEY, 1).data.sum() + x
+class TestGradients:
+    step = Step(1.0, 1.0, 1.0, terminated=True, extras=1.0)
 
-    assert jax.value_and_grad(stored)(jnp.float32(2)) == (4, 1)
+    def loss(self, write, **options):
+        def loss(w):
+            buffer = Buffer(8, **{name: make(w) for name, make in options.items()})
+            state = write(buffer, buffer.add(buffer.init(self.step), self.step), w)
+            return w * buffer.sample(state, KEY, 1).data.obs.sum()
+
+        return loss
+
+    @pytest.mark.core
+    @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
+    @pytest.mark.parametrize(
+        "write",
+        [
+            lambda b, s, w: b.add(s, Step(3 * w, 1.0, 1.0, True, extras=1.0)),
+            lambda b, s, w: b.extend(s, Step([1.0], [1.0], w[None], [True], extras=[1.0])),
+            lambda b, s, w: b.write(s, StepId([0], [0]), extras=w[None]),
+        ],
+    )
+    def test_a_differentiated_value_is_not_stored(self, transform, write):
+        with pytest.raises(TypeError, match="stop_gradient"):
+            jax.eval_shape(transform(self.loss(write)), 2.0)
+
+    @pytest.mark.parametrize(
+        "option",
+        [
+            {"return_to_go": lambda w: w / 4},
+            {
+                "on_episode_end": lambda w: EpisodeHook(
+                    lambda x, _: x.replace(reward=x.reward * w), 2
+                )
+            },
+        ],
+    )
+    def test_nor_is_one_that_an_option_computes(self, option):
+        with pytest.raises(TypeError, match="stop_gradient"):
+            jax.eval_shape(jax.grad(self.loss(lambda b, s, w: s, **option)), 2.0)
+
+    @pytest.mark.core
+    def test_other_gradients_pass(self):
+        def write(buffer, state, w):
+            state = buffer.add(state, self.step.replace(action=jax.lax.stop_gradient(w)))
+            return buffer.update_priorities(state, StepId([0], [0]), w[None])
+
+        assert jax.jit(jax.grad(self.loss(write, priority=lambda _: Priority())))(2.0) == 1
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_batch_of_no_rows(name):
+    loop = Loop(name)
+    state = jax.eval_shape(loop.init)
+
+    def draw(state, size):
+        state, batch = loop.buffer.take(state, KEY, size)
+        if loop.prioritized:
+            state = loop.buffer.update_priorities(state, batch.anchor, batch.weight)
+        return batch
+
+    none, one = (jax.eval_shape(functools.partial(draw, size=size), state) for size in (0, 1))
+    assert jax.tree.map(np.shape, none) == jax.tree.map(lambda x: (0, *x.shape[1:]), one)
+
+
+def test_taking_no_rows_leaves_the_queue():
+    buffer = Buffer(8, sampler=Queue())
+    state, batch = buffer.take(buffer.add(buffer.init(0), 7), KEY, 0)
+    assert batch.data.tolist() == [] and buffer.waiting(state) == 1

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from scipy import stats
 
-from jaxreplay import EpisodeStats, StepId, Tape
+from jaxreplay import EpisodeStats, StepId, Tape, Uniform
 from tests.model import views
 from tests.model.trees import INVALID, is_float, padded, row, stack
 
@@ -25,6 +25,8 @@ def compare(subject, model, *, batches=1, samples_when_empty=True):
     if model.queue:
         waiting = [np.int32(len(model.queue.waiting(env))) for env in range(len(model.streams))]
         assert_close(jax.device_get(subject.waiting()), _for_each_env(model, waiting), "waiting")
+    if model.config.fields:
+        _compare_fields(subject, model, rows)
     _compare_episode_stats(subject, model)
     _compare_stats(subject, model)
     if model.buffer.normalize:
@@ -33,13 +35,13 @@ def compare(subject, model, *, batches=1, samples_when_empty=True):
     for view in (*model.config.declared, *model.config.undeclared):
         chances = model.probabilities(view)
         assert int(subject.num_anchors(view=view)) == len(chances), view
-        assert bool(subject.can_sample(view=view)) == bool(chances), view
+        assert bool(subject.can_sample(view=view)) == any(chances.values()), view
         outcomes = None
         if not isinstance(view, Tape):
             outcomes = {anchor: rows.outcomes(view, anchor) for anchor in chances}
             _compare_epoch(subject, model, view)
             _compare_read(subject, model, view, outcomes)
-        if chances or samples_when_empty:
+        if any(chances.values()) or samples_when_empty:
             drawn = [jax.device_get(subject.sample(BATCH_SIZE, view=view)) for _ in range(batches)]
             _compare_samples(drawn, model, view, rows, outcomes)
         for sampler in model.config.samplers if chances and outcomes else ():
@@ -58,7 +60,7 @@ def compare_take(batch, model):
     if not model.sampler:
         _assert_masked(row(batch, ~waited), view)
     elif len(model.queue.turns) == 1:
-        assert all(drawn) or not model.probabilities(view)
+        assert all(drawn) or not any(model.probabilities(view).values())
         _compare_chances(row(batch, ~waited), model, view, drawn)
     if any(anchors):
         rows, real = views.Rows(model), np.array([record is not None for record in anchors])
@@ -180,6 +182,7 @@ def _compare_stats(subject, model):
     assert got.terminations == sum(step.terminated for step in steps)
     assert model.plain or got.truncations == sum(step.truncated for step in steps)
     assert got.dropped_anchors == (model.queue.dropped if model.queue else 0)
+    assert got.extra_slots == sum(map(model.extra_slots, model.streams))
     terminated = sum(step.terminated for step in steps) / max(len(steps), 1)
     assert abs(got.terminated_fraction - terminated) < 1e-6
     rewards = [float(x) for s in steps if s.reward is not None for x in np.ravel(s.reward)]
@@ -223,11 +226,15 @@ def _compare_chances(batch, model, view, anchors, sampler=None):
 
 def _compare_samples(batches, model, view, rows, outcomes, sampler=None):
     chances = model.probabilities(view, sampler)
-    if not chances:
+    if not any(chances.values()):
         return _assert_masked(batches[0], view)
+    if not (sampler or model.sampler_of(view) or Uniform()).with_replacement:
+        for batch in batches:
+            _compare_distinct(batch, model, view, outcomes, sampler)
+        return None
     for batch in batches:
         anchors = model.find(batch.anchor)
-        assert set(anchors) <= set(chances), f"{view} drew what is no anchor"
+        assert all(map(chances.get, anchors)), f"{view} drew what is no anchor, or has no mass"
         _compare_chances(batch, model, view, anchors, sampler)
     drawn = jax.tree.map(lambda *xs: np.concatenate(xs), *batches)
     if isinstance(view, Tape):
@@ -237,6 +244,30 @@ def _compare_samples(batches, model, view, rows, outcomes, sampler=None):
     expected = np.bincount(twin, [chance for chance, _ in pairs], len(pairs))
     assert_frequencies(found, expected, view)
     assert_frequencies(found[: BATCH_SIZE // 4], expected, f"the first rows of {view}")
+
+
+def _compare_distinct(batch, model, view, outcomes, sampler):
+    """The batch is larger than the buffer, so it has each anchor once and then masked rows."""
+    anchors, real = model.find(batch.anchor), np.arange(len(batch.weight)) < len(outcomes)
+    assert set(anchors[: len(outcomes)]) == set(outcomes), view
+    _compare_chances(batch, model, view, anchors, sampler)
+    _assert_masked(row(batch, ~real), view)
+    _identify(row(batch, real), [r for pairs in outcomes.values() for _, r in pairs], view)
+
+
+def _compare_fields(subject, model, rows):
+    view, names = model.config.declared[0], model.config.fields
+
+    def chosen(sample):
+        others = dict.fromkeys(set(sample.data._fields) - set(names))
+        return sample._replace(data=sample.data._replace(**others))
+
+    anchors = model.probabilities(view)
+    got = jax.device_get(subject.read(probes(model), fields=names))
+    assert set(model.find(got.anchor)) - {None} == set(anchors)
+    if anchors:
+        candidates = [chosen(r) for anchor in anchors for _, r in rows.outcomes(view, anchor)]
+        _identify(row(got, got.anchor.env >= 0), candidates, view)
 
 
 def _compare_tapes(drawn, model, view, rows):

@@ -1,8 +1,9 @@
-"""Configurations that between them cover every view and option, and most pairs of those."""
+"""Configurations that between them cover every pair of view, sampler and option."""
 
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreplay import (
@@ -20,6 +21,7 @@ from jaxreplay import (
     Tape,
     Transitions,
     Uniform,
+    Weighted,
     Windows,
 )
 
@@ -34,6 +36,7 @@ class Config:
     undeclared: tuple = ()  # Further views, given to each call.
     flags: tuple[str, ...] = ("terminated", "truncated", "first")  # Those that adds give.
     samplers: tuple = ()  # Given to single calls.
+    fields: tuple | None = None  # Also chosen when the default view is read.
     neighbours: bool = False  # Whether to compare `future`, `steps_left` and `shift(clip=False)`.
 
     @property
@@ -94,6 +97,10 @@ def _note_reward(steps, mask):
     return steps.replace(extras={"latent": latent, "seen": mask})
 
 
+def _count_steps(steps, mask):
+    return steps.replace(reward=steps.reward + mask.sum(), action=mask.cumsum())
+
+
 def _hindsight(strategy, n_step=3, **options):
     return Transitions(n_step, 0.5, hindsight=Hindsight(_closeness, strategy=strategy, **options))
 
@@ -135,6 +142,11 @@ CONFIGS = {
         ),
         _step(_floats(), recorded=False, action=None, reward=None, first=np.False_),
         (19,),
+    ),
+    "long windows, boolean planes": Config(
+        Buffer(10, 2, view=Windows(16, episodes="pad")),
+        _step({"planes": np.zeros((5, 7), bool), "x": _floats(8)}, extras=np.zeros(33, bool)),
+        (7,),
     ),
     "episodes": Config(
         Buffer(18, 2, view=(Episodes(3, start="balanced"), Episodes(2, start="uniform"), Tape(7))),
@@ -196,15 +208,15 @@ CONFIGS = {
         (9,),
         undeclared=(Transitions(3, 0.9, max_n_step=4),),
     ),
-    "unpadded frames": Config(
+    "stacked input": Config(
         Buffer(
             18,
             2,
             view=(Windows(2, stride=2, include_last=False), Transitions(2, 0.5)),
-            frames=Frames(2, pad=None, axis=1, stacked_input=True),
+            frames=Frames(3, pad=None, axis=1, stacked_input=True),
             priority=_PRIORITY,
         ),
-        _step(_floats(3, 2)),
+        _step(_floats(2, 3)),
         (11,),
     ),
     "frames, sequences": Config(
@@ -320,4 +332,101 @@ CONFIGS = {
         _step(_floats()),
         (9,),
     ),
+    "all options, all views": Config(
+        Buffer(
+            16,
+            2,
+            view=(
+                Steps(),
+                Transitions(2, 0.5),
+                Windows(2),
+                Windows(2, episodes="cross"),
+                Windows(3, episodes="pad"),
+                Episodes(2),
+                Tape(3),
+            ),
+            sampler=Queue(Recent(2.0)),
+            frames=Frames(2, stacked_input=True, only="stack"),
+            normalize=Normalize(),
+            return_to_go=0.5,
+            on_episode_end=(EpisodeHook(_count_steps, 4),),
+        ),
+        _step({"stack": _floats(2), "x": _floats()}, recorded=False),
+        (9,),
+        samplers=(Recent(1.5, last=3), Uniform(), Uniform(replace=False)),
+        fields=("action", "truncated"),
+    ),
+    "some leaves stacked": Config(
+        Buffer(
+            14,
+            2,
+            view=(Transitions(2, 0.5), Windows(2)),
+            frames=Frames(3, pad="zero", axis=2, only="image"),
+            normalize=Normalize(),
+            sampler=Uniform(replace=False),
+        ),
+        _step(_NESTED),
+        (9,),
+        fields=("reward", "next_obs"),
+    ),
+    "some leaves stacked by the env": Config(
+        Buffer(
+            16,
+            2,
+            view=_hindsight("future", 2),
+            frames=Frames(3, axis=-1, stacked_input=True, only="observation"),
+            normalize=Normalize(),
+            sampler=Queue(_PRIORITY),
+        ),
+        _step(_GOALS | {"observation": _floats(2, 3)}),
+        (9,),
+        samplers=(Uniform(replace=False),),
+        fields=("discount", "obs"),
+    ),
+    "all options, hindsight": Config(
+        Buffer(
+            16,
+            2,
+            view=_hindsight("future", 2),
+            sampler=Queue(Recent(2.0)),
+            frames=Frames(2, stacked_input=True),
+            on_episode_end=(EpisodeHook(_count_steps, 4),),
+        ),
+        _step({"achieved_goal": _floats(2), "desired_goal": _floats(2)}),
+        (9,),
+    ),
+}
+
+
+def _score(row):
+    """From -1 to about 3, and often 0. It depends on everything that the row has."""
+    total = sum(x.astype("float32").sum() for x in jax.tree.leaves(row.data))
+    score = (
+        abs(total) // 1 + row.timestep + row.id.env + (row.id.step % 3).astype("int32")
+    ) % 5 - 1
+    return score if row.return_to_go is None else score * (1 + abs(row.return_to_go).sum() / 1000)
+
+
+def _with_sampler(name, sampler, **options):
+    """The default view of that configuration, drawn by another sampler."""
+    config = CONFIGS[name]
+    options |= {"view": config.declared[0], "priority": None, "sampler": sampler}
+    buffer = dataclasses.replace(config.buffer, **options)
+    return dataclasses.replace(config, buffer=buffer, undeclared=(), neighbours=False)
+
+
+_WEIGHTED = Weighted(_score)
+_HOOK = {"on_episode_end": (EpisodeHook(_count_steps, 4),)}
+
+CONFIGS |= {
+    "weighted steps": _with_sampler("plain items", _WEIGHTED),
+    "weighted transitions": _with_sampler(
+        "prioritized frames, derived next_obs", _WEIGHTED, frames=Frames(3, only="joints")
+    ),
+    "weighted hindsight": _with_sampler("prioritized hindsight, frames", _WEIGHTED),
+    "weighted windows": _with_sampler("stacked input", _WEIGHTED),
+    "weighted streams": _with_sampler("frames, sequences", _WEIGHTED, **_HOOK),
+    "weighted queue": _with_sampler("queue of padded windows, then recent", Queue(_WEIGHTED)),
+    "weighted episodes": _with_sampler("hooks", _WEIGHTED),
+    "initial priorities": _with_sampler("windows", Priority(0.7, 0.5, 0.01, initial=_score)),
 }

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from hypothesis import strategies as st
 
+from tests.model import frames
 from tests.model.comparing import compare, compare_take, probes
 from tests.model.trees import is_float, row, stack
 
@@ -21,8 +22,8 @@ class Operation(NamedTuple):
 
 
 _KINDS = {"add": 8, "extend": 6, "compare": 4, "update": 4, "write": 2, "cut": 2, "clear": 1}
-_KINDS |= {"take": 4}
-_UPDATES = ("add", "extend", "end_episodes", "clear", "write", "update_priorities")
+_KINDS |= {"take": 4, "reset": 2, "trim": 2}
+_UPDATES = ("add", "extend", "end_episodes", "clear", "trim", "write", "update_priorities")
 
 TAKEN = 6
 
@@ -89,23 +90,31 @@ def apply(subject, model, operation):
             model.end_episode(env, terminated[env])
     elif kind == "take" and model.queue:
         compare_take(subject.take(TAKEN), model)
-    elif kind == "take" and model.priority:
+    elif kind == "reset" and model.priority:
         subject.reset_largest_priority()
         model.reset_largest_priority()
     elif kind == "clear":
         keep_stats = bool(rng.integers(2))
         subject.clear(keep_stats=keep_stats)
         model.clear(keep_stats)
+    elif kind == "trim":
+        sizes = np.array([len(stream.held) for stream in model.streams])
+        last = np.maximum(sizes - rng.choice([-1, 0, 1, 1, 2, 3, 5], len(sizes)), 0)
+        subject.trim(last=envs(last))
+        for env, steps in enumerate(last):
+            model.trim(env, steps)
     elif kind == "write" and model.config.writable:
         ids = _some_ids(model, rng)
         fields = _random(model.config.writable, rng, len(ids.env))
-        subject.write(ids, **fields)
-        model.write(ids, **fields)
+        mask = rng.random(len(ids.env)) < operation.active
+        subject.write(ids, mask=mask, **fields)
+        model.write(ids, mask, **fields)
     elif kind == "update" and model.priority:
         ids = _some_ids(model, rng)
         values = rng.choice(np.float32([0, 0.1, 0.5, 1, 2, -3, 5, 9, np.nan, np.inf]), len(ids.env))
-        subject.update_priorities(ids, values)
-        model.update_priorities(ids, values)
+        mask = rng.random(len(ids.env)) < operation.active
+        subject.update_priorities(ids, values, mask=mask)
+        model.update_priorities(ids, values, mask)
 
 
 def _some_ids(model, rng):
@@ -132,23 +141,12 @@ def _advance(model, operation, rng):
         if steps.continuation is not None:
             factors = rng.choice(np.float32([1, 1, 1, 0.5, 0.75, 0]), steps.continuation.shape)
             steps = steps.replace(continuation=factors)
-        if model.buffer.frames and model.has_next_obs:
-            _continue_episodes(model, steps)
+        for env, stream in enumerate(model.streams if model.buffer.frames else ()):
+            opens = not stream.episode.steps or (steps.first is not None and steps.first[env])
+            previous = stream.history[-1].given if stream.history else None
+            frames.share(model.buffer.frames, previous, steps, env, opens, rng)
     for leaf in filter(is_float, jax.tree.leaves(steps)):
         leaf[~mask] = np.nan  # Any trace of a masked step shows.
     for env in np.flatnonzero(mask):
         model.add(env, row(steps, env))
     return steps, mask
-
-
-def _continue_episodes(model, steps):
-    """Makes each `obs` inside an episode the `next_obs` before it, as `Frames` requires."""
-    frames = model.buffer.frames
-    for env, stream in enumerate(model.streams):
-        if stream.episode.steps and not (steps.first is not None and steps.first[env]):
-            before = jax.tree.leaves(stream.episode.steps[-1].data.next_obs)
-            for leaf, frame in zip(jax.tree.leaves(steps.obs), before, strict=True):
-                if frames.stacked_input:
-                    np.moveaxis(leaf[env], frames.axis, 0)[-1] = frame
-                else:
-                    leaf[env] = frame

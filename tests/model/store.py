@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay import Priority, Queue, Recent, Step, StepId
-from tests.model import views
+from jaxreplay import Priority, Queue, Recent, Step, StepId, Weighted
+from jaxreplay.custom import Rows
+from tests.model import frames, views
 from tests.model.queue import Line
 from tests.model.trees import INVALID, is_float, overlay, padded, row
 
@@ -31,6 +32,9 @@ class Record:
     timestep: int
     held: bool = True
     return_to_go: Any = None
+    given: Any = None  # The step as it was added, with any stacks.
+    frame: int = 0  # How many frames its env had stored, up to its `obs`.
+    has_frame: bool = True  # Also after a trim, until its env overwrites a step.
 
     @property
     def rest(self):
@@ -54,9 +58,16 @@ class Stream:
     held: list = dataclasses.field(default_factory=list)
     episode: Episode = dataclasses.field(default_factory=Episode)
     score: Score = dataclasses.field(default_factory=Score)
+    history: list = dataclasses.field(default_factory=list)
+    frames: int = 0
 
     def drop_oldest(self):
         self.held.pop(0).held = False
+
+    def overwrite_oldest(self):
+        self.drop_oldest()
+        for record in self.history:
+            record.has_frame = record.held
 
 
 class Model:
@@ -74,7 +85,7 @@ class Model:
         self.sampler, self.queue = self.buffer.sampler or self.buffer.priority, None
         if isinstance(self.sampler, Queue):
             self.sampler, self.queue = self.sampler.then, Line(self, self.sampler.stride, devices)
-        self.priority = self.sampler if isinstance(self.sampler, Priority) else None
+        self.priority = self.sampler if isinstance(self.sampler, Priority | Weighted) else None
 
     @property
     def records(self):
@@ -89,24 +100,38 @@ class Model:
         if not self.plain and step.first:
             self._cut(env)
         self._append(env, step)
+        self._after_write(env)
+
+    def _after_write(self, env):
         if self.queue:
             self.queue.after_write(env)
+        if self.priority:
+            self._current_priorities()
+
+    def trim(self, env, last):
+        while len(self.streams[env].held) > last:
+            self.streams[env].drop_oldest()
+        self._after_write(env)
 
     def end_episode(self, env, terminated=False):
         self._cut(env, terminated)
-        if self.queue:
-            self.queue.after_write(env)
+        self._after_write(env)
 
     def _append(self, env, step):
         stream = self.streams[env]
         id = StepId(np.int32(env), np.uint32(stream.added % 2**32))
         timestep = len(stream.episode.steps)
-        record = Record(id, self._stored(step, timestep), stream.episode, timestep)
+        record = Record(id, self._stored(step, timestep), stream.episode, timestep, given=step)
+        previous = stream.history[-1].given if stream.history else None
+        obs_slots, next_slots = frames.slots(self.buffer.frames, previous, step, timestep)
+        record.frame = stream.frames + obs_slots
+        stream.frames = record.frame + next_slots
+        stream.history.append(record)
         stream.added += 1
         stream.episode.steps.append(record)
         stream.held.append(record)
-        while not self._fits(stream.held):
-            stream.drop_oldest()
+        while not self._fits(stream):
+            stream.overwrite_oldest()
         stream.score.running_length += 1
         if self.plain:
             return
@@ -119,9 +144,12 @@ class Model:
     def _stored(self, step, timestep):
         if self.plain:
             return step
-        frames = self.buffer.frames
-        if frames and frames.stacked_input:
-            obs = jax.tree.map(lambda x: x.take(-1, frames.axis), (step.obs, step.next_obs))
+        option = self.buffer.frames
+        if option and option.stacked_input:
+            newest = lambda x: x.take(-1, option.axis)  # noqa: E731
+            obs = [
+                frames.map_stacked(option, newest, np.copy, x) for x in (step.obs, step.next_obs)
+            ]
             step = step.replace(obs=obs[0], next_obs=obs[1])
         return step.replace(
             terminated=np.bool_(step.terminated),
@@ -129,10 +157,15 @@ class Model:
             first=None if self.config.example.first is None else np.bool_(timestep == 0),
         )
 
-    def _fits(self, held):
-        if self.buffer.frames and self.has_next_obs:
-            return len(held) + len({record.episode for record in held}) <= self.capacity + 1
-        return len(held) <= self.capacity
+    def extra_slots(self, stream):
+        if not stream.held:
+            return 0
+        used = stream.frames - stream.held[0].frame + 1
+        return used - len(stream.held) - bool(self.buffer.frames and self.has_next_obs)
+
+    def _fits(self, stream):
+        slots = len(stream.held) + self.extra_slots(stream)
+        return len(stream.held) <= self.capacity and (slots <= self.capacity or not stream.held[1:])
 
     def _cut(self, env, terminated=False):
         stream = self.streams[env]
@@ -177,9 +210,9 @@ class Model:
         if self.queue:
             self.queue.clear()
 
-    def write(self, ids, **fields):
+    def write(self, ids, mask, **fields):
         for i, record in enumerate(self.find(ids)):
-            if record:
+            if record and mask[i]:
                 self._overwrite(record, **row(fields, i))
 
     def _overwrite(self, record, **fields):
@@ -190,23 +223,42 @@ class Model:
             record.data = record.data.replace(**new)
 
     def _current_priorities(self):
-        """Gives anchors that are new the largest priority, which only updates change."""
         anchors = views.anchors(self, self.config.declared[0])
-        self.priorities = {r: self.priorities.get(r, self.largest_priority) for r in anchors}
+        old = self.priorities
+        self.priorities = {r: old[r] if r in old else self._initial_priority(r) for r in anchors}
         return self.priorities
 
-    def update_priorities(self, ids, values):
-        option, current, new = self.priority, self._current_priorities(), {}
-        for record, value in zip(self.find(ids), values.tolist(), strict=True):
-            self.ignored_priorities += not math.isfinite(value)
-            if record in current and math.isfinite(value):
-                priority = min(max((abs(value) + option.eps) ** option.alpha, 2**-96), 2**96)
+    def _initial_priority(self, record):
+        fn = self.priority.fn if isinstance(self.priority, Weighted) else self.priority.initial
+        if fn is None:
+            return self.largest_priority
+        row = Rows(record.data, True, record.id, record.timestep, record.return_to_go)
+        priority = self._priority_of(float(fn(row)))
+        self.largest_priority = max(self.largest_priority, priority)
+        return priority
+
+    def _priority_of(self, value):
+        """None if the value is ignored."""
+        option = self.priority
+        if isinstance(option, Weighted):
+            self.ignored_priorities += not value >= 0
+            return min(max(value, 2**-96), 2**96) if value > 0 else 0.0
+        if not math.isfinite(value):
+            self.ignored_priorities += 1
+            return None
+        return min(max((abs(value) + option.eps) ** option.alpha, 2**-96), 2**96)
+
+    def update_priorities(self, ids, values, mask):
+        current, new = self._current_priorities(), {}
+        for record, value, used in zip(self.find(ids), values.tolist(), mask, strict=True):
+            priority = self._priority_of(value) if used else None
+            if record in current and priority is not None:
                 new[record] = max(priority, new.get(record, 0))
         current.update(new)
         self.largest_priority = max([self.largest_priority, *new.values()])
 
     def reset_largest_priority(self):
-        self.largest_priority = max(self._current_priorities().values(), default=1.0)
+        self.largest_priority = max(self._current_priorities().values(), default=0) or 1.0
 
     def sampler_of(self, view):
         return self.sampler if views.declaration(self, view) == self.config.declared[0] else None
@@ -215,14 +267,14 @@ class Model:
         """Each anchor's chance of being drawn."""
         sampler, anchors = sampler or self.sampler_of(view), views.anchors(self, view)
         shares = dict.fromkeys(anchors, 1.0)
-        if isinstance(sampler, Priority):
+        if isinstance(sampler, Priority | Weighted):
             shares = self._current_priorities()
         for i, record in enumerate(anchors if isinstance(sampler, Recent) else ()):
             age = sum(later.id.env == record.id.env for later in anchors[i + 1 :])
             shares[record] = (age < (sampler.last or math.inf)) * 2 ** (
                 -age / (sampler.half_life or math.inf)
             )
-        total = sum(shares.values())
+        total = sum(shares.values()) or 1
         return {record: share / total for record, share in shares.items()}
 
     def weights(self, view, anchors, sampler=None):
@@ -256,6 +308,11 @@ class Model:
             for tree, neutral in zip(stats, (np.zeros_like, np.ones_like), strict=True):
                 node = functools.reduce(operator.getitem, outer, tree)
                 node[key] = jax.tree.map(neutral, node[key])
+        for hindsight in filter(
+            None, (getattr(v, "hindsight", None) for v in self.config.declared)
+        ):
+            for tree in stats:
+                tree[hindsight.desired] = tree[hindsight.achieved]
         return tuple(stats)
 
 

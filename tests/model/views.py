@@ -6,14 +6,23 @@ import jax
 import numpy as np
 
 from jaxreplay import Episodes, Sample, Steps, Transition, Transitions, Windows
+from tests.model.frames import map_stacked
 from tests.model.trees import INVALID, is_float, padded
 
 
 def declaration(model, view):
-    """The declared view whose priorities and hindsight `view` has."""
-    if isinstance(view, Transitions) and view not in model.config.declared:
-        return next((v for v in model.config.declared if isinstance(v, Transitions)), view)
-    return view
+    """The declared view whose sampler `view` has, or `view` itself."""
+    if view in model.config.declared:
+        return view
+    alike = [v for v in model.config.declared if type(v) is type(view)]
+    return next((v for v in alike if _spacing(v) == _spacing(view)), view)
+
+
+def _spacing(view):
+    """What decides the anchors among views of one class."""
+    if not isinstance(view, Windows):
+        return None
+    return view.episodes, view.stride, view.include_last, view.episodes == "pad" or view.length
 
 
 def factor(step, gamma):
@@ -32,9 +41,11 @@ def _is_released(model, record):
 
 def _is_drawable(model, record):
     frames = model.buffer.frames
-    if frames and frames.stack:
+    if frames and frames.stack and not frames.stacked_input:
         oldest = record.timestep - frames.stack + 1
-        if (oldest < 0 and frames.pad is None) or not record.episode.steps[max(oldest, 0)].held:
+        if (oldest < 0 and frames.pad is None) or not record.episode.steps[
+            max(oldest, 0)
+        ].has_frame:
             return False
     return _is_released(model, record)
 
@@ -78,7 +89,7 @@ class Rows:
         if isinstance(view, Steps):
             return [(1.0, self.step(anchor)._replace(anchor=anchor.id))]
         if isinstance(view, Transitions):
-            hindsight = declaration(self.model, view).hindsight
+            hindsight = view.hindsight or declaration(self.model, view).hindsight
             return [
                 (chance, self._transition(view, anchor, hindsight, goal))
                 for chance, goal in self._goals(hindsight, view.gamma, anchor)
@@ -127,6 +138,13 @@ class Rows:
 
     def _observed(self, record, hindsight=None, goal=None):
         """The `obs` and recorded `next_obs` of a step: relabelled and stacked, not normalized."""
+        if self.frames and self.frames.stacked_input:
+            stacks = record.given.obs, record.given.next_obs
+            if goal is None:
+                return stacks
+            if not self.frames.only or hindsight.desired in self.frames.only:
+                goal = np.stack([goal] * self.frames.stack, self.frames.axis)
+            return [{**stack, hindsight.desired: goal} for stack in stacks]
         frames = [r.data.obs for r in record.episode.steps[: record.timestep + 1]]
         frames.append(record.data.next_obs)
         if goal is not None:
@@ -138,17 +156,23 @@ class Rows:
 
         def stacked(frames):
             last = frames[-self.frames.stack :]
-            return jax.tree.map(lambda *xs: np.stack(xs, self.frames.axis), *last)
+            stack = lambda *xs: np.stack(xs, self.frames.axis)  # noqa: E731
+            return map_stacked(self.frames, stack, lambda *xs: xs[-1], *last)
 
         return stacked(frames[:-1]), None if frames[-1] is None else stacked(frames)
 
     def normalized(self, obs):
-        def leaf(x, mean, std):
-            if self.frames and self.frames.stack:
-                mean, std = (np.expand_dims(m, self.frames.axis) for m in (mean, std))
+        def frame(x, mean, std):
             return ((x - mean) / std).astype(x.dtype) if is_float(x) else x
 
-        return jax.tree.map(leaf, obs, *self.moments) if self.moments and obs is not None else obs
+        def stack(x, *moments):
+            return frame(x, *(np.expand_dims(m, self.frames.axis) for m in moments))
+
+        if not self.moments or obs is None:
+            return obs
+        if self.frames and self.frames.stack:
+            return map_stacked(self.frames, stack, frame, obs, *self.moments)
+        return jax.tree.map(frame, obs, *self.moments)
 
     def _goals(self, hindsight, gamma, anchor):
         if hindsight is None:

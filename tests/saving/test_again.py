@@ -1,6 +1,10 @@
-"""Saving over an earlier save: what is kept, mended and refused."""
+"""Saving over an earlier save: what is kept, repaired and refused."""
 
+import copy
+import gc
 import json
+import pickle
+import weakref
 
 import chex
 import jax
@@ -8,8 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreplay import Buffer, Frames, Priority, Step, StepId, Transitions, load, save
-from jaxreplay._saving import cuts, fetching
+from jaxreplay import (
+    Buffer,
+    Frames,
+    Priority,
+    StatefulBuffer,
+    Step,
+    StepId,
+    Transitions,
+    load,
+    save,
+)
+from jaxreplay._saving import chunks
+from jaxreplay._saving.shards import known_saves
 from jaxreplay._saving.storage import Disk
 from tests.saving.test_loading import counting, files, held_obs
 
@@ -100,6 +115,96 @@ class TestRefusals:
             load(tmp_path, self.buffer)
 
 
+class TestSaveWithNoStepToCompare:
+    """After 30 steps, `Buffer(8)` has evicted all of the first 5."""
+
+    @staticmethod
+    def refused():
+        return pytest.raises(ValueError, match="neither loaded nor wrote.*overwrite=True")
+
+    @pytest.mark.parametrize("verify", [True, False])
+    def test_another_run_needs_overwrite(self, verify, tmp_path):
+        first, second = Buffer(8), Buffer(8)
+        save(tmp_path, first, counting(first, 5))
+        before, state = files(tmp_path), counting(second, 30)
+        with self.refused():
+            save(tmp_path, second, state, verify=verify)
+        assert files(tmp_path) == before
+        save(tmp_path, second, state, overwrite=True)
+        assert held_obs(second, load(tmp_path, second)) == list(range(22, 30))
+
+    @pytest.mark.parametrize("how", ["wrote", "loaded", "nothing added"])
+    def test_the_same_run_goes_on(self, how, tmp_path):
+        buffer = Buffer(8)
+        steps = 0 if how == "nothing added" else 5
+        save(tmp_path, buffer if how == "wrote" else Buffer(8), counting(buffer, steps))
+        if how == "loaded":
+            load(tmp_path, buffer)
+        save(tmp_path, buffer, counting(buffer, 30))
+        assert held_obs(buffer, load(tmp_path, buffer)) == list(range(22, 30))
+
+    def test_a_run_knows_saves_and_not_folders(self, tmp_path):
+        buffer = Buffer(8)
+        save(tmp_path, buffer, counting(buffer, 5))
+        save(tmp_path, Buffer(8), counting(buffer, 5, start=100), overwrite=True)
+        with self.refused():
+            save(tmp_path, buffer, counting(buffer, 30))
+
+    @pytest.mark.parametrize("why", ["unverified", "damaged", "written", "empty obs", "cleared"])
+    def test_ids_that_were_not_compared_prove_nothing(self, why, tmp_path):
+        buffer = Buffer(8)
+        first, second = counting(buffer, 4), counting(buffer, 5, start=100)
+        if why == "written":
+            first, second = (buffer.add(buffer.init(0), x) for x in (1, 2))
+            second = buffer.write(second, StepId([0], [0]), extras=[3])
+        elif why == "empty obs":
+            steps = (Step(np.zeros(0), action) for action in (1, 2))
+            first, second = (buffer.add(buffer.init(step), step) for step in steps)
+        elif why == "cleared":  # Its statistics would be lost.
+            first = buffer.clear(first, keep_stats=True)
+        save(tmp_path, Buffer(8), first)
+        if why == "damaged":
+            next(tmp_path.glob("steps-*")).write_bytes(b"")
+        with self.refused():
+            save(tmp_path, buffer, second, verify=why != "unverified")
+
+    def test_compared_steps_identify_a_run_with_a_new_buffer(self, tmp_path):
+        for steps, verify in ((4, True), (5, True), (5, False)):
+            save(tmp_path, Buffer(8), counting(Buffer(8), steps), verify=verify)
+        assert held_obs(Buffer(8), load(tmp_path, Buffer(8))) == list(range(5))
+
+    @pytest.mark.parametrize("how", ["wrote", "load", "init", "assign", "copy", "pickle"])
+    def test_a_stateful_buffer_is_a_run(self, how, tmp_path):
+        buffer = Buffer(8)
+        replay = StatefulBuffer(buffer, counting(buffer, 5))
+        replay.save(tmp_path)
+        if how in ("load", "assign"):
+            replay = StatefulBuffer(buffer, Step(0))
+        if how == "load":
+            replay.load(tmp_path)
+        elif how == "assign":
+            replay.state = load(tmp_path, buffer)
+        elif how == "init":
+            replay = StatefulBuffer(buffer, load(tmp_path, buffer))
+        elif how != "wrote":
+            replay = copy.copy(replay) if how == "copy" else pickle.loads(pickle.dumps(replay))
+        stranger = StatefulBuffer(buffer, Step(0))
+        for run in (stranger, replay):
+            run.extend(Step(np.arange(30)))
+        with self.refused():
+            stranger.save(tmp_path)
+        replay.save(tmp_path)
+        assert held_obs(buffer, load(tmp_path, buffer)) == list(range(22, 30))
+
+    def test_a_collected_buffer_leaves_nothing_to_one_at_its_address(self):
+        buffer = Buffer(8)
+        known = weakref.ref(known_saves(buffer))
+        assert known() is known_saves(buffer)
+        del buffer
+        gc.collect()
+        assert known() is None
+
+
 WIDE = Buffer(128)
 
 
@@ -123,7 +228,7 @@ def test_one_other_number_in_any_chunk_is_another_run(changed, tmp_path):
 @pytest.mark.parametrize(
     ("harm", "verify"), [("flip", True), ("shorten", False), ("remove", False), ("remove", True)]
 )
-def test_damage_is_mended(harm, verify, tmp_path):
+def test_damage_is_repaired(harm, verify, tmp_path):
     save(tmp_path, WIDE, state := _wide(130))
     for file in (*tmp_path.glob("steps-0-9-*"), *tmp_path.glob("envs-*")):
         data = file.read_bytes()
@@ -138,10 +243,10 @@ def test_without_verify_no_file_is_read_and_only_changes_are_fetched(tmp_path, m
     save(tmp_path, WIDE, _wide(130))
     read, fetched, state = set(), [], _wide(134)
     with monkeypatch.context() as patch:
-        plain_read, plain_fetch = Disk.read, fetching.tensors
+        plain_read, plain_fetch = Disk.read, chunks.fetch
         patch.setattr(Disk, "read", lambda self, name: read.add(name) or plain_read(self, name))
         patch.setattr(Disk, "sha256", lambda self, name: read.add(name))
-        patch.setattr(fetching, "tensors", lambda *a: fetched.append(a) or plain_fetch(*a))
+        patch.setattr(chunks, "fetch", lambda *a: fetched.append(a) or plain_fetch(*a))
         save(tmp_path, WIDE, state, verify=False)
     assert (read, len(fetched)) == ({"manifest.json"}, 3)
     assert held_obs(WIDE, load(tmp_path, WIDE)) == held_obs(WIDE, state)
@@ -199,4 +304,4 @@ def test_a_million_atari_frames_need_few_files():
     buffer = Buffer(1_000_000, 64, view=Transitions(3), priority=Priority(), frames=Frames(stack=4))
     frame = np.zeros((84, 84), np.uint8)
     state = jax.eval_shape(lambda: buffer.init(Step(frame, 0, 0.0, False, next_obs=frame)))
-    assert 100 < 1_000_000 / 64 / cuts.chunk_length(state.layout) <= 128
+    assert 100 < 1_000_000 / 64 / chunks.chunk_length(state.layout) <= 128

@@ -13,6 +13,7 @@ import fsspec
 import jax
 import numpy as np
 import pytest
+from fsspec import AbstractFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
 
@@ -120,9 +121,11 @@ def test_a_commit_that_happens_and_then_raises_stands(error, tmp_path, monkeypat
         raise error
 
     monkeypatch.setattr(os, "replace", replace)
-    with pytest.raises(error):
-        save(tmp_path, BUFFER, counting(BUFFER, 13))
-    assert loaded(tmp_path) == NEW
+    buffer = Buffer(8)
+    for steps, expected in ((3, OLD), (13, NEW)):  # The run also knows the save as its own.
+        with pytest.raises(error):
+            save(tmp_path, buffer, counting(buffer, steps))
+        assert loaded(tmp_path) == expected
 
 
 def test_a_load_writes_nothing(tmp_path):
@@ -151,13 +154,112 @@ def test_a_url_is_saved_to_with_the_manifest_last(url, monkeypatch):
 
     monkeypatch.setattr(MemoryFileSystem, "pipe_file", watched)
     save(url, BUFFER, counting(BUFFER, 13))
-    assert seen == [OLD] * 4
+    assert seen == [OLD] * 4 + [NEW]  # Three data files, the backup, the manifest.
     assert loaded(url + "/") == NEW
     assert len(fsspec.filesystem("memory").ls(url)) == 4
 
 
+@pytest.mark.parametrize(
+    "layers", ["simplecache::", "filecache::", "blockcache::", "dir::simplecache::"]
+)
+def test_a_cached_url_gives_the_newest_save(layers, url):
+    for steps, expected in ((3, OLD), (13, NEW)):
+        save(layers + url, BUFFER, counting(BUFFER, steps))
+        assert loaded(layers + url) == expected
+    uncached = "dir::" + url if "dir" in layers else url
+    save(uncached, BUFFER, counting(BUFFER, 3), overwrite=True)
+    assert loaded(layers + url) == OLD
+
+
+@pytest.mark.parametrize("suffix", ["[0]", "*", "?"])
+def test_a_url_is_no_glob(suffix, url):
+    save(url + "0", BUFFER, counting(BUFFER, 3))
+    for steps in (3, 13):
+        save(url + suffix, BUFFER, counting(BUFFER, steps))
+    assert (loaded(url + suffix), loaded(url + "0")) == (NEW, OLD)
+    assert len(fsspec.filesystem("memory").ls(url + suffix)) == 4
+
+
+def test_a_url_whose_rename_keeps_an_existing_target(url, monkeypatch):
+    def mv(self, source, target):
+        if not self.exists(target):
+            AbstractFileSystem.mv(self, source, target)
+
+    monkeypatch.setattr(MemoryFileSystem, "mv", mv)
+    for steps in (3, 13):
+        save(url, BUFFER, counting(BUFFER, steps))
+    assert loaded(url) == NEW
+
+
+def test_a_url_that_ignores_an_overwrite_raises(url, monkeypatch):
+    pipe_file = MemoryFileSystem.pipe_file
+    monkeypatch.setattr(
+        MemoryFileSystem, "pipe_file", lambda fs, path, x: fs.exists(path) or pipe_file(fs, path, x)
+    )
+    save(url, BUFFER, counting(BUFFER, 3))
+    with pytest.raises(OSError, match="load would not see this save"):
+        save(url, BUFFER, counting(BUFFER, 13))
+    assert loaded(url) == OLD
+
+
+def test_a_url_whose_listings_are_cached(url, monkeypatch):
+    """By default, fsspec's files read as many bytes as the cached listing gives."""
+    sizes, cat_file = {}, MemoryFileSystem.cat_file
+
+    def cat_listed_size(self, path):
+        data = cat_file(self, path)
+        return data[: sizes.setdefault(path, len(data))]
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", cat_listed_size)
+    monkeypatch.setattr(MemoryFileSystem, "invalidate_cache", lambda self: sizes.clear())
+    for steps, expected in ((3, OLD), (13, NEW)):
+        save(url, BUFFER, counting(BUFFER, steps))
+        assert loaded(url) == expected
+
+
+@pytest.mark.parametrize("torn", ["manifest.json", "manifest.backup.json"])
+def test_a_url_keeps_its_save_when_a_write_stops_halfway(torn, url, monkeypatch):
+    save(url, BUFFER, counting(BUFFER, 3))
+    pipe_file = MemoryFileSystem.pipe_file
+
+    def tear(self, path, data):
+        pipe_file(self, path, data[:99] if path.endswith(torn) else data)
+        if path.endswith(torn):
+            raise ConnectionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "pipe_file", tear)
+        for _ in range(2):
+            with pytest.raises(ConnectionError):
+                save(url, BUFFER, counting(BUFFER, 13))
+            assert loaded(url) == OLD
+    save(url, BUFFER, counting(BUFFER, 13))
+    assert loaded(url) == NEW
+    assert len(fsspec.filesystem("memory").ls(url)) == 4
+
+
+def test_an_old_file_that_is_open_on_windows_is_left_to_the_next_save(tmp_path, monkeypatch):
+    def unlink(*args, **kwargs):
+        raise PermissionError
+
+    save(tmp_path, BUFFER, counting(BUFFER, 3))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink)
+        save(tmp_path, BUFFER, counting(BUFFER, 13))
+    assert (loaded(tmp_path), len(files(tmp_path))) == (NEW, 6)
+    save(tmp_path, BUFFER, counting(BUFFER, 13))
+    assert len(files(tmp_path)) == 4
+
+
+def test_load_of_a_file_asks_for_the_folder(url, tmp_path_factory):
+    for folder in (url, tmp_path_factory.mktemp("save")):
+        save(folder, BUFFER, counting(BUFFER, 3))
+        with pytest.raises(ValueError, match="manifest.json is a file. Pass the folder"):
+            load(f"{folder}/manifest.json", BUFFER)
+
+
 def test_a_url_has_the_refusals_of_a_folder(url):
-    with pytest.raises(FileNotFoundError, match=f"{url} holds no finished save"):
+    with pytest.raises(FileNotFoundError, match=f"{url} contains no finished save"):
         load(url, BUFFER)
     save(url, BUFFER, counting(BUFFER, 3))
     with pytest.raises(ValueError, match="other values of obs"):
@@ -198,5 +300,5 @@ def test_a_path_that_leads_nowhere(path, error, message, monkeypatch):
 def test_a_missing_package_is_named(module, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     path = tmp_path.as_uri() if module == "fsspec" else tmp_path
-    with pytest.raises(ImportError, match=rf'needs {module.split(".")[0]}: pip install "\.\[save'):
+    with pytest.raises(ImportError, match=rf'needs {module.split(".")[0]}\..* install "\.\[save'):
         save(path, BUFFER, counting(BUFFER, 3))

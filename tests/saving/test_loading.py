@@ -18,9 +18,11 @@ from jaxreplay import (
     Frames,
     Normalize,
     Priority,
+    Queue,
     Step,
     StepId,
     Transitions,
+    Weighted,
     Windows,
     load,
     save,
@@ -43,7 +45,17 @@ def files(folder):
     return {f.name: f.stat().st_ino for f in Path(folder).iterdir() if f.name != ".lock"}
 
 
-RESUMED = dict.fromkeys(("hooks", "queue, then priorities"), ())
+RESUMED = dict.fromkeys(
+    (
+        "hooks",
+        "queue, then priorities",
+        "all options, all views",
+        "all options, hindsight",
+        "weighted transitions",
+        "some leaves stacked by the env",
+    ),
+    (),
+)
 
 
 @pytest.mark.parametrize(
@@ -120,15 +132,32 @@ def test_loads_into_other_capacities_views_and_options(tmp_path):
     assert other.obs_stats(state)[0] == 6
 
 
-def test_frames_refuse_a_save_whose_next_obs_they_would_lose(tmp_path):
-    buffer, step = Buffer(4), Step(0, next_obs=5)
-    save(tmp_path, buffer, buffer.add(buffer.add(buffer.init(step), step), step))
-    with pytest.raises(ValueError, match="step 0 of env 0"):
-        load(tmp_path, Buffer(4, frames=Frames()))
+FINISHED_ONLY = {
+    "return_to_go": {"return_to_go": 0.5},
+    "hook": {"on_episode_end": (EpisodeHook(lambda steps, _: steps, 4),)},
+}
+
+
+@pytest.mark.parametrize("option", FINISHED_ONLY)
+def test_a_queue_restarts_when_finished_episodes_become_its_anchors(option, tmp_path):
+    """The queue counts from the newest anchor, which the option moves from step 5 to step 3."""
+    plain = Buffer(8, sampler=Queue())
+    finished = dataclasses.replace(plain, **FINISHED_ONLY[option])
+    steps = Step(np.arange(6), reward=np.ones(6), terminated=np.arange(6) == 3)
+    example = jax.tree.map(lambda x: x[0], steps)
+    for source, target, expected in (
+        (plain, finished, [0, 1, 2, 3]),
+        (finished, plain, [0, 1, 2, 3]),
+        (finished, finished, [3]),
+    ):
+        state = source.extend(source.init(example), steps)
+        save(tmp_path, source, source.take(state, KEY, 3)[0], overwrite=True)
+        batch = jax.device_get(target.take(load(tmp_path, target), KEY, 4)[1])
+        assert batch.data.obs[batch.mask].tolist() == expected
 
 
 @pytest.mark.parametrize("broken", [6, 7, 8, None])
-def test_frames_check_next_obs_across_chunks(broken, tmp_path):
+def test_frames_keep_a_next_obs_that_is_not_the_next_obs(broken, tmp_path):
     buffer, frames = Buffer(64, 2), Buffer(128, 2, frames=Frames())
     t = np.arange(12, dtype=np.float32)[:, None, None] + np.zeros((2, 2048), np.float32)
     next_obs, ends = t + 1, np.zeros((12, 2), bool)
@@ -139,11 +168,7 @@ def test_frames_check_next_obs_across_chunks(broken, tmp_path):
     state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], steps)), steps)
     save(tmp_path, buffer, state)
     assert len(list(tmp_path.glob("steps-*"))) == 12
-    if broken:
-        with pytest.raises(ValueError, match=f"step {broken} of env 1"):
-            load(tmp_path, frames)
-    else:
-        assert (frames.contents(load(tmp_path, frames)).data.next_obs[:12] == next_obs).all()
+    assert (frames.contents(load(tmp_path, frames)).data.next_obs[:12] == next_obs).all()
 
 
 def test_unknown_returns_and_infinities_pass_the_debug_flags(tmp_path):
@@ -264,6 +289,41 @@ def test_every_version_opens_whole_and_can_be_saved_over(version, tmp_path):
     np.testing.assert_equal(facts(load(folder, FIXTURE)), facts(state))
 
 
+FIXTURES_3 = {
+    "frames": Buffer(8, frames=Frames(3), sampler=Queue(Weighted(lambda row: row.data.reward))),
+    "stacks": Buffer(8, frames=Frames(3, stacked_input=True)),
+}
+
+
+def fixture_3_state(name):
+    """What the folders in tests/fixtures/version_3 hold. They are never written again."""
+    obs = np.array([[7, 8, 9], [8, 9, 1], [9, 1, 2], [0, 0, 3], [0, 3, 4]])
+    obs = obs if name == "stacks" else obs[:, -1]
+    buffer, steps = FIXTURES_3[name], Step(obs, reward=np.float32([1, 1, 3, 0, 1]))
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    return buffer.take(buffer.trim(state, last=3), KEY, 1)[0]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("name", "stacks", "chances", "taken"),
+    [
+        ("frames", [[9, 1, 2], [1, 2, 3], [2, 3, 4]], [3 / 4, 0, 1 / 4], 3),
+        ("stacks", [[9, 1, 2], [0, 0, 3], [0, 3, 4]], [1 / 3] * 3, None),
+    ],
+)
+def test_version_3_opens_whole_and_can_be_saved_over(name, stacks, chances, taken, tmp_path):
+    buffer, folder = FIXTURES_3[name], _fixture(3, tmp_path) / name
+    state = load(folder, buffer)
+    rows = buffer.read(state, StepId([0] * 3, [2, 3, 4]))
+    assert rows.data.obs.tolist() == stacks
+    np.testing.assert_allclose(rows.probability, chances, rtol=1e-6)
+    batch = buffer.take(state, KEY, 8)[1]
+    assert taken is None or batch.id.step[0] == taken
+    chex.assert_trees_all_equal(batch, buffer.take(fixture_3_state(name), KEY, 8)[1])
+    save(folder, buffer, fixture_3_state(name))
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_version_refuses_another_run(version, tmp_path):
     folder = _fixture(version, tmp_path)
@@ -276,4 +336,5 @@ def test_fingerprints_are_those_of_earlier_releases(tmp_path):
     folder = _fixture(2, tmp_path)
     before = files(folder)
     save(folder, FIXTURE, load(folder, FIXTURE))
-    assert {name.split("-")[0] for name in before.keys() - files(folder).keys()} == {"envs"}
+    replaced = {name.split("-")[0] for name in before.keys() - files(folder).keys()}
+    assert replaced == {"envs", "priorities"}  # What is no anchor now has -1.

@@ -17,7 +17,7 @@ import pytest
 
 from jaxreplay import Buffer, Step, load, save
 from jaxreplay._saving import storage
-from jaxreplay._saving.draft import Draft
+from jaxreplay._saving.folder import Draft
 from tests.saving.test_folders import BUFFER, NEW, OLD, loaded, url  # noqa: F401
 from tests.saving.test_loading import counting, files, held_obs
 
@@ -80,7 +80,7 @@ def test_of_runs_that_start_in_one_folder_at_once_one_wins(tmp_path):
         calls = [pool.submit(save, tmp_path, RUNS, state) for state in states]
     errors = [call.exception() for call in calls]
     assert errors.pop(whole_run(tmp_path)) is None
-    assert all("not this run's past" in str(error) for error in errors)
+    assert all("from a different run" in str(error) for error in errors)
 
 
 @pytest.mark.parametrize("reads", range(1, 4))
@@ -135,7 +135,7 @@ def _save_with_a_signal(line, modules, path, state):
     seen = set()
 
     def trace(frame, event, arg):
-        if not frame.f_globals.get("__name__", "").startswith(modules):
+        if not f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}".startswith(modules):
             return None
         if (place := (frame.f_code, frame.f_lineno)) not in seen:
             seen.add(place)
@@ -158,9 +158,9 @@ def _save_with_a_signal(line, modules, path, state):
 @pytest.mark.parametrize(
     "modules",
     [
-        "jaxreplay._saving.draft",
+        "jaxreplay._saving.folder.Draft",
         pytest.param(
-            ("jaxreplay._saving.storage", "jaxreplay._saving.lock", "filelock"),
+            ("jaxreplay._saving.storage", "filelock"),
             marks=pytest.mark.slow,
             id="lock",
         ),

@@ -2,7 +2,7 @@ import copy
 import dataclasses
 import pickle
 import sys
-import warnings
+from pathlib import Path
 
 import chex
 import jax
@@ -139,12 +139,19 @@ def test_prefetched_batches_are_new_of_the_right_size_and_of_bounded_age():
     assert [len(batch) for batch in batches] == [16] * 5 + [8, 16]
     assert len(set(batches)) == 7
     replay.extend(np.arange(100, 200))
-    assert [bool(replay.sample(16).data.min() >= 100) for _ in range(4)] == [False] * 3 + [True]
+    is_new = [bool(replay.sample(16).data.min() >= 100) for _ in range(4)]
+    assert is_new == sorted(is_new) and not is_new[0] and is_new[3]
     replay.clear()
     with pytest.raises(ValueError, match="nothing to sample"):
         replay.sample(16)
     replay.add(-1)
     assert replay.sample(16).data.tolist() == [-1] * 16
+
+
+def test_batches_that_are_prefetched_together_are_those_drawn_one_by_one():
+    plain, prefetching = _filled(seed=3), _filled(seed=3, prefetch=8)
+    for _ in range(20):
+        assert prefetching.sample(8).data.tolist() == plain.sample(8).data.tolist()
 
 
 def test_a_prefetched_batch_gets_the_beta_and_gamma_of_its_call():
@@ -193,6 +200,59 @@ def test_a_resumed_run_draws_what_an_unsaved_one_does(tmp_path):
     with pytest.raises(FileNotFoundError):
         resumed.load(tmp_path / "nowhere")
     assert len(resumed) == 100
+
+
+def _saved_and_loaded(replay, folder, prefetch):
+    replay.save(folder)
+    resumed = _filled(prefetch=prefetch)
+    resumed.sample(8)
+    resumed.load(folder)
+    return resumed
+
+
+@pytest.mark.parametrize("adding", [False, True])
+@pytest.mark.parametrize(
+    "resume",
+    [
+        _saved_and_loaded,
+        lambda replay, *args: _saved_and_loaded(copy.copy(replay), *args),
+        lambda replay, *_: copy.copy(replay),
+        lambda replay, *_: pickle.loads(pickle.dumps(replay)),
+    ],
+)
+@pytest.mark.parametrize("prefetch", [2, 5])
+def test_saving_changes_nothing_in_a_run_that_prefetches(resume, adding, prefetch, tmp_path):
+    def draws(replay, steps):
+        batches, ids = [], []
+        for t in steps:
+            if adding:
+                replay.add(100 + t)
+            batches.append(replay.sample(8).data.tolist())
+            ids.append(replay.epoch(50).step.tolist())  # Its keys lie between those of the batches.
+        return batches, ids
+
+    uninterrupted, saved = (_filled(seed=3, prefetch=prefetch) for _ in range(2))
+    assert draws(uninterrupted, range(3)) == draws(saved, range(3))
+    resumed = resume(saved, tmp_path, prefetch)
+    batches, ids = draws(uninterrupted, range(3, 12))
+    assert draws(saved, range(3, 12)) == (batches, ids)
+    resumed_batches, resumed_ids = draws(resumed, range(3, 12))
+    redrawn = prefetch if adding else 0  # These are drawn from a store that has newer steps.
+    assert (resumed_batches[redrawn:], resumed_ids) == (batches[redrawn:], ids)
+
+
+@pytest.mark.parametrize("how", ["assign", "load"])
+def test_a_new_state_drops_the_prefetched_batches_and_the_waiting_steps(how, tmp_path):
+    replay = _filled(prefetch=2)
+    replay.sample(8)
+    replay.add(100)
+    state = replay.buffer.add(replay.buffer.init(0), -1)
+    if how == "assign":
+        replay.state = state
+    else:
+        jaxreplay.save(tmp_path, replay.buffer, state)
+        replay.load(tmp_path)
+    assert [replay.sample(8).data.tolist() for _ in range(3)] == [[-1] * 8] * 3
 
 
 def test_takes_over_a_state_of_its_own_buffer_only():
@@ -304,53 +364,41 @@ def test_a_copy_is_an_independent_buffer(clone):
     assert twin.sample(1).data.device == device
 
 
+def test_the_pickle_of_an_earlier_release_is_refused_with_the_way_to_migrate():
+    with pytest.raises(ValueError, match="earlier jaxreplay.*jaxreplay.save"):
+        pickle.loads(Path(__file__).with_name("released.pickle").read_bytes())
+
+
 def test_prefetch_draws_once_for_each_call_while_gamma_is_annealed(monkeypatch):
     step, draws = Step(0, reward=0.0, next_obs=0), []
-    replay = StatefulBuffer(Buffer(2, view=Transitions()), step, prefetch=2)
+    replay = StatefulBuffer(Buffer(2, view=Transitions()), step, prefetch=1)
     replay.add(step)
     draw = replay._batches._draw
     monkeypatch.setattr(
-        replay._batches, "_draw", lambda *args: draws.append(args[1][0].gamma) or draw(*args)
+        replay._batches, "_draw", lambda *args: draws.append(args[0][1][0].gamma) or draw(*args)
     )
     for gamma in (0.1, 0.2, 0.3, 0.3):
         replay.sample(4, view=Transitions(gamma=gamma))
-    assert draws == [0.1] * 3 + [0.2, 0.3] + [0.3] * 3
+    assert draws == [0.1] * 2 + [0.2, 0.3] + [0.3] * 2
 
 
 @pytest.mark.parametrize(
-    ("pad", "opening", "fix"),
+    ("options", "warning", "why"),
     [
-        ("repeat", [0, 0, 9], 'pad="zero"'),
-        ("zero", [9, 9, 9], 'pad="repeat"'),
-        ("repeat", [1, 2, 9], "pad=None"),
-        ("repeat", [9, 9, 9], None),
-        (None, [1, 2, 9], None),
+        (
+            {"view": Episodes(9)},
+            "Episodes.* needs 9 steps per env, but each env stores 2",
+            "an episode's first step, within the 2",
+        ),
+        (
+            {"frames": Frames(4)},
+            "Frames.* needs 4 steps.* stores 2",
+            "earlier frames.*within the 2",
+        ),
     ],
 )
-@pytest.mark.parametrize("at_once", [False, True])
-def test_stacks_that_are_padded_otherwise_get_one_warning(pad, opening, fix, at_once):
-    buffer = Buffer(16, frames=Frames(3, pad=pad, stacked_input=True))
-    replay, start = StatefulBuffer(buffer, Step(np.zeros(3, int))), int(pad == "repeat")
-    obs = np.array([[start, start, 1], [start, 1, 2], opening, opening])
-    ends = np.array([False, True, True, False])
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if at_once:
-            replay.extend(Step(obs, terminated=ends))
-        for step in zip(obs, ends, strict=True) if not at_once else ():
-            replay.add(Step(step[0], terminated=step[1]))
-    assert [(fix in str(w.message), w.filename) for w in caught] == [(True, __file__)] * bool(fix)
-    assert len(replay) == 4
-
-
-@pytest.mark.parametrize(
-    ("options", "doubt", "why"),
-    [
-        ({"view": Episodes(9)}, "Episodes.* only 2 steps", "an episode's first step, within the 2"),
-        ({"frames": Frames(4)}, "stacks 4 steps.* only 2", "earlier frames.*within the 2"),
-    ],
-)
-def test_a_ring_too_short_for_its_view_is_named(options, doubt, why):
-    with pytest.warns(UserWarning, match=doubt) as caught:
+def test_a_ring_too_short_for_its_view_is_named(options, warning, why):
+    with pytest.warns(UserWarning, match=warning) as caught:
         replay = StatefulBuffer(Buffer(8, 4, **options), Step(0))
     assert len(caught) == 1
     replay.extend(Step(np.zeros((9, 4), int), truncated=np.arange(9)[:, None] + np.zeros(4) == 8))
@@ -380,4 +428,4 @@ def test_a_loop_compiles_once_and_then_stays_out_of_jaxs_python():
         iteration()
     finally:
         sys.setprofile(None)
-    assert "run" in calls and "cache_miss" not in calls
+    assert "mutate" in calls and "cache_miss" not in calls

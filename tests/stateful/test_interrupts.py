@@ -14,19 +14,22 @@ import pytest
 
 import jaxreplay
 from jaxreplay import Buffer, EpisodeHook, Priority, StatefulBuffer, Step
-from jaxreplay._stateful.signals import uninterrupted
+from jaxreplay._stateful.signals import entry_point, uninterrupted
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX signals.")
 
 
 @contextlib.contextmanager
 def handling(number, handler):
-    before = signal.signal(number, handler)
+    before, hook, ignored = signal.signal(number, handler), sys.unraisablehook, []
+    sys.unraisablehook = ignored.append  # An interrupt may land in a finalizer.
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(number, before)
+        sys.unraisablehook = hook
+    assert {x.exc_type for x in ignored} <= {KeyboardInterrupt}
 
 
 def _held(replay):
@@ -59,7 +62,6 @@ def _warm(capacity=100_000):
 
 
 @pytest.mark.core
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_200_interrupts_at_random_moments():
     replay, rng, t, returned, interrupts = _warm(), random.Random(0), 10, set(range(10)), 0
     armed = []
@@ -86,6 +88,66 @@ def test_200_interrupts_at_random_moments():
     assert replay.sample(4).mask.all()
 
 
+def test_a_take_that_is_interrupted_takes_nothing():
+    replay = StatefulBuffer(Buffer(64, sampler=jaxreplay.Queue()), 0)
+    rng, taken, added, armed = random.Random(0), [], 0, False
+
+    def interrupt(number, frame):
+        if armed and frame.f_code is not take_until_interrupted.__code__:
+            raise KeyboardInterrupt
+
+    def take_until_interrupted():
+        nonlocal armed
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 1e-3)
+            for _ in range(16):
+                taken.append(replay.take(4))
+        except KeyboardInterrupt:
+            return 1
+        finally:
+            armed = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        return 0
+
+    replay.take(4)
+    interrupts = 0
+    with handling(signal.SIGALRM, interrupt):
+        while interrupts < 300:
+            for _ in range(64 - int(replay.waiting())):
+                replay.add(added)
+                added += 1
+            interrupts += take_until_interrupted()
+    items = np.concatenate([batch.data for batch in jax.device_get(taken)]).tolist()
+    assert items == list(range(added - int(replay.waiting())))
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_handler_sees_the_queue_as_it_was_before_the_take_that_it_interrupts(raises):
+    armed, seen = [signal.SIGUSR1], []
+
+    class Signalling(jaxreplay.Steps):
+        def rows(self, reader, anchor):
+            if armed:
+                signal.raise_signal(armed.pop())
+            return super().rows(reader, anchor)
+
+    def handler(number, frame):
+        seen.append(int(replay.waiting()))
+        replay.extend([9, 10])
+        if raises:
+            sys.exit()
+
+    replay = StatefulBuffer(Buffer(4, view=Signalling(), sampler=jaxreplay.Queue()), 0)
+    replay.extend([7, 8])
+    with handling(signal.SIGUSR1, handler):
+        if raises:
+            with pytest.raises(SystemExit):
+                replay.take(2)
+        assert [replay.take(2).data.tolist() for _ in range(2)] == [[7, 8], [9, 10]]
+    assert seen == [2]
+
+
 def test_ctrl_c_from_another_thread_waits_for_the_change_and_handlers_return():
     done = []
 
@@ -101,7 +163,7 @@ def test_ctrl_c_from_another_thread_waits_for_the_change_and_handlers_return():
         handling(signal.SIGUSR1, lambda *_: done.append("handler")),
     ):
         with pytest.raises(KeyboardInterrupt):
-            uninterrupted(work)
+            entry_point(uninterrupted)(work)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert done == ["work", "handler"]
 
@@ -120,6 +182,7 @@ def test_an_interrupt_that_a_library_disguises_or_drops_is_raised_all_the_same()
     assert len(replay) == 0
 
 
+@pytest.mark.slow
 def test_a_handler_may_save_at_any_moment(tmp_path):
     replay, rng, t, saves = _warm(2000), random.Random(0), 9, []
 
@@ -161,14 +224,13 @@ def test_a_handler_may_write_at_any_moment_of_a_read():
     assert _held(replay) == added
 
 
-@pytest.mark.parametrize("nth", [0, 1])
-def test_tracing_a_take_can_be_interrupted(nth):
+def test_tracing_a_take_can_be_interrupted():
     traces = []
 
     class Slow(jaxreplay.Steps):
         def rows(self, reader, anchor):
             traces.append(None)
-            if len(traces) == nth + 1:
+            if len(traces) == 1:
                 signal.raise_signal(signal.SIGINT)
                 pytest.fail("The signal was held back.")
             return super().rows(reader, anchor)

@@ -2,12 +2,17 @@
 
 import ast
 import dataclasses
+import functools
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jaxreplay
 from jaxreplay._arrays import sum_tree
+from jaxreplay._samplers import queue
+from jaxreplay.custom import locate
 from tests.model import CONFIGS, Model, Operation, Pure, run
 from tests.xla.arms import arms_of
 
@@ -32,4 +37,20 @@ def test_a_history_through_every_arm(platform, monkeypatch):
     history = [Operation(kind, seed, 0.8) for seed, kind in enumerate(KINDS)]
     with arms_of(platform) as places:
         run(Pure(config.buffer, config.example), Model(config), history)
+        config = CONFIGS["weighted queue"]
+        takes = [x for operation in history for x in (operation, Operation("take"))]
+        run(Pure(config.buffer, config.example), Model(config), takes)
+        assert locate(jax.numpy.full(5000, 2), jax.numpy.array([9999]))[0] == 4999  # A long search.
     assert places == set(_places())
+
+
+@pytest.mark.parametrize(("envs", "size"), [(1, 3), (5, 1), (7, 20), (40, 33)])
+def test_a_gpu_gives_envs_the_same_turns(envs, size):
+    waiting = np.random.default_rng(0).integers(size + 1, size=(200, envs), dtype=np.int32)
+    waiting[::2] //= envs
+    ways = (functools.partial(way, size=size) for way in (queue._by_counting, queue._by_sorting))
+    counted, by_sorting = (jax.device_get(jax.jit(jax.vmap(way))(waiting)) for way in ways)
+    np.testing.assert_array_equal(counted[0], by_sorting[0])
+    served = np.arange(size) < counted[0].sum(1, keepdims=True)
+    for got, expected in zip(counted[1:], by_sorting[1:], strict=True):
+        np.testing.assert_array_equal(got[served], expected[served])

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from jaxreplay import Buffer, Frames, Priority, Step, Transitions, Windows, _xla
 from jaxreplay._arrays import sum_tree
 from jaxreplay._arrays.returns import discounted_sums
-from jaxreplay._store.table import Sheet
+from jaxreplay._store.table import Packing
 from tests.model.comparing import assert_frequencies
 from tests.xla.arms import PLATFORMS, arms_of
 
@@ -30,15 +30,15 @@ def _bits(dtype, *shape):
     [(1, np.uint32), (3, np.uint32), (43, np.uint32), (529, np.uint8), (1024, np.uint16)],
 )
 def test_whole_and_partial_writes_change_their_elements_alone(platform, size, dtype):
-    sheet, start, stop = Sheet(300, size, np.dtype(dtype)), size // 3, size // 2 + 1
+    packing, start, stop = Packing(300, size, np.dtype(dtype)), size // 3, size // 2 + 1
     expected, part = _bits(dtype, 300, size), _bits(dtype, 40, stop - start)
     order, some = np.int32(RNG.permutation(300)), np.int32(RNG.permutation(300)[:40])
     some[::3] = -1
 
     @jax.jit
     def written(whole, part, order, some):
-        array = sheet.write(sheet.write(sheet.zeros(), order, 0, whole), some, start, part)
-        return sheet.read(array, order, 0, size), sheet.read(array, order[:1], start, stop)
+        array = packing.write(packing.write(packing.zeros(), order, 0, whole), some, start, part)
+        return packing.read(array, order, 0, size), packing.read(array, order[:1], start, stop)
 
     got, one = written(expected[order], part, order, some)
     expected[some[some >= 0], start:stop] = part[some >= 0]
@@ -47,12 +47,12 @@ def test_whole_and_partial_writes_change_their_elements_alone(platform, size, dt
 
 
 def test_thousands_of_slots_under_vmap(platform):
-    sheet, values = Sheet(5000, 3, np.dtype(np.uint32)), _bits(np.uint32, 2, 3, 5000, 3)
+    packing, values = Packing(5000, 3, np.dtype(np.uint32)), _bits(np.uint32, 2, 3, 5000, 3)
     slot = np.int32(RNG.permutation(5000))
 
     def written(values):
-        array = sheet.write(sheet.zeros(), slot, 0, values)
-        return sheet.read(array, np.arange(5000, dtype=np.int32), 1, 3, bulk=True)
+        array = packing.write(packing.zeros(), slot, 0, values)
+        return packing.read(array, np.arange(5000, dtype=np.int32), 1, 3, "bulk")
 
     got = jax.jit(jax.vmap(jax.vmap(written)))(values)
     assert_array_equal(got, values[:, :, np.argsort(slot), 1:])
@@ -70,8 +70,8 @@ def test_skipped_writes_keep_what_scatter_is_promised(platform, monkeypatch):
 
     for name in ("scatter", "scatter_min", "scatter_max"):
         monkeypatch.setattr(jax.lax, name, watching(getattr(jax.lax, name)))
-    sheet = Sheet(9, 5, np.dtype(np.uint32))
-    sheet.write(sheet.zeros(), np.int32([-1, 4, -1, 0, -1]), 0, np.ones((5, 5), np.uint32))
+    packing = Packing(9, 5, np.dtype(np.uint32))
+    packing.write(packing.zeros(), np.int32([-1, 4, -1, 0, -1]), 0, np.ones((5, 5), np.uint32))
     jax.effects_barrier()
     assert seen
     for index, how in seen:

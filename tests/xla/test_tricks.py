@@ -12,8 +12,8 @@ from jax.extend.random import threefry2x32_p
 
 from jaxreplay import Buffer, Priority, ShardedBuffer, Step, Tape, _xla, assert_in_place
 from jaxreplay._arrays.returns import discounted_sums
-from jaxreplay._compiled import copies
-from jaxreplay._compiled.hlo import FREE, Array, Hlo
+from jaxreplay._inplace import copies
+from jaxreplay._inplace.hlo import FREE, Array, Hlo
 from tests.loops import AS_SHIPPED, Loop
 
 KEY = jax.random.key(0)
@@ -101,7 +101,7 @@ def _copies_of_upper_levels():
     loop = Loop("derived next_obs", 1_000_000)
     state, run = jax.eval_shape(loop.init), functools.partial(loop.run, body=loop.warm_up)
     compiled = jax.jit(run, donate_argnums=0).lower(state, KEY).compile(AS_SHIPPED)
-    levels = {Array.of(x) for x in state.entries["Priority"].tree[1:]}
+    levels = {Array.of(x) for x in state.entries["masses"].tree[1:]}
     return len(copies.copies(Hlo(compiled.as_text()), levels))
 
 

@@ -1,0 +1,49 @@
+"""Refuses arrays that exceed a device's memory. On a CPU the OS would kill the process instead."""
+
+import contextlib
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def nbytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A host array that JAX's CPU backend can take over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def require(device: jax.Device | None, needed: int, what: str, fix: str) -> None:
+    """`None` stands for the host."""
+    is_host = device is None or device.platform == "cpu"
+    limit = _host_limit() if is_host else (device.memory_stats() or {}).get("bytes_limit")  # type: ignore[union-attr]
+    if limit and needed > limit:
+        raise MemoryError(
+            f"{what} takes {needed / 1e9:,.1f} GB, but {device or 'the host'} has "
+            f"{limit / 1e9:,.1f} GB. {fix}"
+        )
+
+
+def _host_limit() -> int | None:
+    """The least of the machine's memory, and of the limits on this process and its container."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # It is missing, or says "max".
+            limits.append(int(Path(file).read_text()))
+    return min(limit for limit in limits if limit > 0)

@@ -1,0 +1,1 @@
+"""Large leaves that live outside the state, which has a reference in place of each."""

@@ -1,0 +1,253 @@
+"""`ExternalLeaves`: which leaves are outside the state, and how a batch gets them back."""
+
+import abc
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import partial_eval
+
+from jaxreplay._executor import Executor
+from jaxreplay._external.references import Reference, computed_with, decode, is_reference
+from jaxreplay._schema import Leaf, Schema
+from jaxreplay._step import PyTree, Step, StepId
+from jaxreplay._store import Store
+from jaxreplay._views.transitions import Transitions
+from jaxreplay._xla import is_key
+from jaxreplay.custom import MassSampler, Reader
+
+OBSERVED = ("obs", "next_obs")
+
+
+class External(NamedTuple):
+    """One leaf that is kept outside the state."""
+
+    field: str
+    position: int
+    """Among the leaves of its field."""
+    frame: Leaf
+    """What one reference stands for."""
+    is_stacked: bool
+    """Whether `Frames` stacks it."""
+
+
+def leaf_paths(schema: Schema) -> dict[str, tuple[str, int]]:
+    """The field and position of each leaf that can be kept outside, by its path."""
+    return {
+        "/".join(filter(None, ("" if schema.plain else name, suffix))) or "item": (name, position)
+        for name, field in schema.recorded
+        if name in ("obs", "action", "extras")
+        for position, suffix in enumerate(field.slash_paths)
+        if not is_key(field.leaves[position])
+    }
+
+
+def paths_under(schema: Schema, argument: str, given: Sequence[str]) -> list[str]:
+    """The paths of the leaves at or below those that the user gave."""
+    known = leaf_paths(schema)
+    wanted = [
+        f"{x}/" if schema.plain else f"{x}/".replace("next_obs/", "obs/", x.startswith("next_obs"))
+        for x in given
+    ]
+    for path, prefix in zip(given, wanted, strict=True):
+        if not any(f"{x}/".startswith(prefix) for x in known):
+            raise ValueError(
+                f"{argument} has {path!r}, but the leaves that can be kept outside the state are "
+                f"{', '.join(map(repr, known))}."
+            )
+    return [x for x in known if f"{x}/".startswith(tuple(wanted))]
+
+
+class ExternalLeaves(abc.ABC):
+    """The leaves at `paths` of steps like `given`. A subclass says where they are.
+
+    Attributes:
+        layout: That of a state that has all the leaves. It describes what users and saves see.
+        leaves: By path.
+        example: The example for the state, with references.
+        lock: Held while the leaves are read or written.
+    """
+
+    name: str
+    """How messages call the feature."""
+
+    def __init__(self, executor: Executor, given: Schema, paths: Sequence[str]) -> None:
+        self.executor = executor
+        self.layout = layout = executor.spec.layout_for(given)
+        self.leaves: dict[str, External] = {}
+        for path, (field, position) in leaf_paths(given).items():
+            if path in paths:
+                is_stacked = field == "obs" and bool(layout.frames and layout.frames.option.stack)
+                is_stacked = is_stacked and layout.frames.stacked[position]  # type: ignore[union-attr]
+                frame = layout.schema.fields[field].leaves[position]
+                self.leaves[path] = External(field, position, frame, is_stacked)
+        self._check_options()
+        example = Step(None, extras=given.example) if given.plain else given.example
+        example = self.with_references(example, self._example_code)
+        self.example = example.extras if given.plain else example
+        self.lock = threading.RLock()
+
+    @abc.abstractmethod
+    def read(self, path: str, numbers: np.ndarray) -> np.ndarray:
+        """Returns `[N, ...]` frames, and zeros for the number 0. Raises for one that is unknown."""
+
+    def refuse(self, what: str, fix: str) -> ValueError:
+        return ValueError(f"{what} is not available with {self.name}. {fix}")
+
+    def _check_options(self) -> None:
+        spec = self.executor.spec
+        if self.executor.sharding:
+            raise self.refuse("A ShardedBuffer", "Use a Buffer, and shard with batch_device=.")
+        if spec.hooks:
+            raise self.refuse("EpisodeHook", "Change the steps before they are stored.")
+        hindsights = [x.hindsight for x in spec.views if isinstance(x, Transitions) and x.hindsight]
+        goals = tuple(f"obs/{key}/" for x in hindsights for key in (x.achieved, x.desired))
+        on_device = "Keep that leaf on the device"
+        for path, leaf in self.leaves.items():
+            if f"{path}/".startswith(goals):
+                raise self.refuse(f"Hindsight on {path!r}", f"{on_device}.")
+            if (
+                leaf.field == "obs"
+                and spec.normalize
+                and self.layout.scale_sources[leaf.position] >= 0
+            ):
+                raise self.refuse(f"Normalize on {path!r}", f"{on_device}, or add it to skip=.")
+        if self.layout.masses_from_rows and (read := self._read_by(spec.parts.samplers[-1])):
+            what = f"{spec.parts.samplers[-1]!r}, whose function reads {read!r},"
+            raise self.refuse(what, f"{on_device}, or add the number that it needs as an extra.")
+
+    def _read_by(self, sampler: Any) -> str | None:
+        """The path of a leaf on which a `MassSampler`'s mass for a new anchor depends."""
+        assert isinstance(sampler, MassSampler)
+        id = StepId(np.zeros((), np.int32), np.zeros((), np.uint32))
+        row = jax.eval_shape(lambda: Reader(Store.zeros(self.layout)).at(id, raw=True))
+        jaxpr = jax.make_jaxpr(sampler.initial_mass)(row).jaxpr
+        _, used = partial_eval.dce_jaxpr(jaxpr, True)
+        data = jax.tree.unflatten(jax.tree.structure(row), used).data
+        step = Step(None, extras=data) if self.layout.given.plain else data
+        return next((path for path, _, is_used in self.values(step) if is_used), None)
+
+    def check_write(self, values: dict[str, list[Any]]) -> None:
+        """`values` has an entry for each leaf of the fields that `write` was given."""
+        for path, leaf in self.leaves.items():
+            if leaf.field in values and values[leaf.field][leaf.position] is not None:
+                raise self.refuse(
+                    f"write to {path!r}", "Keep the leaves that change on the device."
+                )
+
+    def _example_code(self, path: str, field: str, _: Any) -> Any:
+        return jax.ShapeDtypeStruct(self.code_shape(path), np.uint32)
+
+    def _marker(self, path: str) -> Leaf:
+        """A frame's code. It has a unit axis for each of the frame's, if `Frames.axis` needs."""
+        leaf = self.leaves[path]
+        has_axes = leaf.is_stacked and self.layout.frames and self.layout.frames.option.axis
+        return Leaf((1,) * len(leaf.frame.shape) if has_axes else (), np.dtype(np.uint32))
+
+    def code_shape(self, path: str) -> tuple[int, ...]:
+        """The shape of the codes for one step, which has a stack of them with `stacked_input`."""
+        frames = self.layout.frames
+        if frames and frames.option.stacked_input and self.leaves[path].is_stacked:
+            return self._marker(path).stacked(frames.option.axis, frames.width).shape
+        return self._marker(path).shape
+
+    def values(self, step: Step) -> list[tuple[str, str, Any]]:
+        """The path, the field and the value of each external leaf that `step` has."""
+        found = []
+        self.with_references(step, lambda *x: found.append(x))
+        return found
+
+    def with_references(self, step: Step, code_of: Callable[[str, str, Any], Any]) -> Step:
+        """Replaces each external leaf by a reference to `code_of(path, field, value)`."""
+        changed: dict[str, list[Any]] = {}
+        fields = self.layout.given.fields
+        for path, leaf in self.leaves.items():
+            for name in OBSERVED if leaf.field == "obs" else (leaf.field,):
+                if (tree := getattr(step, name)) is not None:
+                    leaves = changed.setdefault(name, fields[name].flatten(name, tree))
+                    leaves[leaf.position] = Reference(
+                        path, code_of(path, name, leaves[leaf.position])
+                    )
+        return step.replace(
+            **{name: fields[name].treedef.unflatten(x) for name, x in changed.items()}
+        )
+
+    def resolve(self, tree: PyTree, place: Any = None, stacks: bool = True) -> PyTree:
+        """Replaces the references in `tree` by their values: on `place`, or else in NumPy.
+
+        Without `stacks`, the observations in it are single frames.
+        """
+        nodes, structure = jax.tree.flatten(tree, is_reference)
+        with self.lock:
+            for path in self.leaves:
+                at = [i for i, x in enumerate(nodes) if is_reference(x) and x.path == path]
+                codes = {i: np.asarray(nodes[i].code) for i in at if nodes[i].code is not None}
+                values = self._read_together(path, codes, stacks) if codes else {}
+                values = values if place is None else jax.device_put(values, place)
+                for i in at:
+                    nodes[i] = values.get(i)
+        return jax.tree.unflatten(structure, nodes)
+
+    def _read_together(
+        self, path: str, codes: dict[int, np.ndarray], stacks: bool
+    ) -> dict[int, Any]:
+        """`obs` and `next_obs` share most frames, which are then decoded once."""
+        if any(code.dtype != np.uint32 for code in codes.values()):
+            raise computed_with(path)
+        frames = self.read(path, decode(np.concatenate([x.ravel() for x in codes.values()])))
+        values = {}
+        for i, code in codes.items():
+            values[i] = self._arranged(path, frames[: code.size], code.shape, stacks)
+            frames = frames[code.size :]
+        return values
+
+    def _arranged(self, path: str, frames: np.ndarray, shape: Any, stacks: bool) -> np.ndarray:
+        """Gives `[N, ...]` frames the batch axes and the stack axis that their codes had."""
+        marker = self._marker(path)
+        axes = len(shape) - len(marker.shape)
+        option: Any = self.layout.frames and self.layout.frames.option
+        stack = marker.stacked(option.axis, option.stack) if marker.shape and stacks else None
+        if stack and shape[axes - 1 :] == stack.shape:
+            frames = frames.reshape(*shape[: axes - 1], option.stack, *frames.shape[1:])
+            return np.moveaxis(frames, axes - 1, axes - 1 + option.axis % len(stack.shape))
+        if shape[axes:] != marker.shape:
+            raise computed_with(path)
+        return frames.reshape(*shape[:axes], *frames.shape[1:])
+
+    @functools.cached_property
+    def _reader(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "jaxreplay-prefetch")
+
+    def in_background(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Runs `work` on a thread. `wait` returns once it has."""
+        self._newest = self._reader.submit(work, *args)
+        return self._newest
+
+    _newest: Future[Any] | None = None
+
+    def wait(self) -> None:
+        if self._newest is not None:
+            self._newest.exception()
+            self._newest = None
+
+    def obs_stats(self, stats: PyTree) -> PyTree:
+        """Gives the external leaves of a mean or a deviation their shapes."""
+
+        def widened(x: Any) -> Any:
+            return (
+                jnp.broadcast_to(x.code, self.leaves[x.path].frame.shape) if is_reference(x) else x
+            )
+
+        return jax.tree.map(widened, stats, is_leaf=is_reference)
+
+    def around(self, fn: Callable[[PyTree], PyTree], obs: PyTree) -> PyTree:
+        """Applies a function of the state's observations that leaves references as they are."""
+        result = fn(self.with_references(Step(obs), lambda path, field, x: x).obs)
+        return jax.tree.map(
+            lambda x: x.code if is_reference(x) else x, result, is_leaf=is_reference
+        )

@@ -1,0 +1,1 @@
+"""Keeps XLA from copying the store, and finds copies in compiled programs."""

@@ -1,0 +1,145 @@
+"""Tools that keep XLA from copying the store, and that detect when it does."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxreplay import _xla
+from jaxreplay._inplace import copies, lowering
+from jaxreplay._inplace.hlo import Array, Hlo
+from jaxreplay._inplace.targets import absent_devices
+from jaxreplay._state import State
+
+_DONATE_FIX = "Donate the argument that holds the state: jax.jit(fn, donate_argnums=...)."
+_MASK_FIX = (
+    "A cond that returns the state, under vmap, or a where over the state rebuilds it. Call add "
+    "unconditionally and give it the condition as mask=, and likewise write and update_priorities."
+)
+_ORDER_FIX = (
+    "Something reads the store and is not known to finish before it is written. Add before you "
+    "sample, or add to jaxreplay.after(state, batch), and keep no old state. If a cond updates "
+    "it, on a GPU, compile the outermost function with jaxreplay.jit."
+)
+
+
+def after(state: State, *earlier: Any) -> State:
+    """Returns the same state, ordered after `earlier`, so that a loop may sample and then add.
+
+    XLA copies the store unless it can see that a sample is finished before the next write begins.
+
+    Args:
+        state: Any buffer's state.
+        *earlier: Samples, or other pytrees of arrays, that were read from it.
+
+    Examples:
+        >>> from jaxreplay import Buffer
+        >>> buffer = Buffer(1000)
+        >>> def step(state, key):
+        ...     batch = buffer.sample(state, key, 32)
+        ...     return buffer.add(after(state, batch), 1.0), batch
+        >>> assert_in_place(step, buffer.init(0.0), jax.random.key(0))
+    """
+    if not isinstance(state, State):
+        raise TypeError(
+            f"state must be a buffer's state, got {type(state).__name__}. It comes first."
+        )
+    arrays = [x for x in jax.tree.leaves(earlier) if isinstance(x, jax.core.Tracer)]
+    return state.replace(counters=_xla.after(state.counters, arrays)) if arrays else state
+
+
+class _Jitted:
+    """A `jax.jit` that is created at first use, since probing compiler options starts a backend."""
+
+    def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._user_options = options.pop("compiler_options", None) or {}
+        self._jit = functools.partial(jax.jit, fn, **options)
+        self._jit()  # Bad arguments fail here, as they do for `jax.jit`.
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        return self._jit(compiler_options=_xla.ordering_options() | self._user_options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else self._jitted.__get__(instance, owner)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_jit", "_jitted"):
+            raise AttributeError(name)
+        return getattr(self._jitted, name)
+
+
+def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit`, with the compiler option that lets a loop on a CPU sample before it adds.
+
+    JAX accepts compiler options only on the outermost `jit`. Arguments are those of `jax.jit`;
+    donate the state as you would there. `after` does the same on every backend, with no option.
+
+    Examples:
+        >>> from jaxreplay import Buffer
+        >>> buffer = Buffer(1000)
+        >>> @jit(donate_argnums=0)
+        ... def step(state, key):
+        ...     batch = buffer.sample(state, key, 32)
+        ...     return buffer.add(state, 1.0), batch
+        >>> state, batch = step(buffer.init(0.0), jax.random.key(0))
+        >>> int(buffer.size(state))
+        1
+    """
+    return functools.partial(jit, **options) if fn is None else _Jitted(fn, options)
+
+
+def assert_in_place(
+    fn: Callable[..., Any], *args: Any, target: str | jax.Device | None = None
+) -> None:
+    """Compiles `fn(*args)` and fails if it would copy a buffer's store. It runs nothing.
+
+    A jitted `fn` is checked as it is. Any other is compiled by `jax.jit`, donating the arguments
+    that hold a state. Copies are recognized by their size, so use the capacity that you train
+    with; `jax.eval_shape(buffer.init, example)` gives a state that takes no memory.
+
+    Args:
+        fn: A training step, or a whole loop, that takes, makes or returns a state.
+        *args: Its arguments, as arrays or `ShapeDtypeStruct`s.
+        target: `"h100"`, `"tpu-v5e"` or a device to compile for, which need not be present: see
+            `absent_devices`. By default the device that would run `fn`.
+
+    Raises:
+        AssertionError: With the bytes copied and the likely fix.
+
+    Examples:
+        >>> from jaxreplay import Buffer
+        >>> buffer = Buffer(1000)
+        >>> assert_in_place(buffer.add, buffer.init(0.0), 1.0)
+    """
+    device = (
+        target if target is None or isinstance(target, jax.Device) else absent_devices(target)[0]
+    )
+    lowered = lowering.lower(fn, args, device)
+    arrays = copies.stores(Hlo(lowered.as_text(dialect="hlo", debug_info=True)))
+    states = lowering.states((args, lowered.out_info))
+    arrays |= {Array.of(x) for state in states for x in state.bulk}
+    if not arrays:
+        raise ValueError("fn neither takes nor returns a buffer's state. Pass it as an argument.")
+
+    found = copies.copies(Hlo(lowered.compile().as_text() or ""), arrays)
+    if not found:
+        return
+    given = [x for x in jax.tree.leaves(lowered.args_info) if not _xla.is_key(x)]
+    undonated = {Array.of(x) for x in given if not x.donated}
+    if any(copy.operation == "select" for copy in found):
+        fix = _MASK_FIX
+    elif any(copy.array in undonated and not copy.in_loop for copy in found):
+        fix = _DONATE_FIX
+    else:
+        fix = _ORDER_FIX
+    nbytes = sum(copy.array.nbytes for copy in found)
+    where = " inside a loop" if any(copy.in_loop for copy in found) else ""
+    raise AssertionError(
+        f"The store is copied{where}: {nbytes:,} bytes in {len(found)} places. {fix}"
+    )

@@ -1,0 +1,1 @@
+"""The pure functions behind the methods of a buffer."""

@@ -1,1 +1,0 @@
-"""One buffer over the devices of a mesh."""
