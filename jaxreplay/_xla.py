@@ -74,7 +74,7 @@ def from_bits(tree: Any, like: Any) -> Any:
 
 
 def once(x: Array) -> Array:
-    """Retrips the integers `x` unchanged, but makes XLA compute them once for all their users.
+    """Returns the integers `x` unchanged, but makes XLA compute them once for all their users.
 
     XLA repeats a chain of cheap operations, such as a whole cipher, inside every kernel that
     uses its result. It does not repeat a division, and this one, by 1, vanishes once compiled.
@@ -89,7 +89,7 @@ def once_unless_on_gpu(x: Array) -> Array:
 
 
 def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
-    """Retrips `x` unchanged, but makes XLA compute the leaves of `earlier` first.
+    """Returns `x` unchanged, but makes XLA compute the leaves of `earlier` first.
 
     XLA copies a whole array before writing it, unless every read of the old value feeds the
     write. This adds a zero that XLA cannot fold. If all arrays share some leading `axes`, the
@@ -191,7 +191,7 @@ def as_needed(in_rounds: Callable[[T], T], at_once: Callable[[T], T], start: T) 
 
 
 def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -> T:
-    """Retrips `general()`. On a CPU it runs `quick()` instead if the scalar `applies` is true.
+    """Returns `general()`. On a CPU it runs `quick()` instead if the scalar `applies` is true.
 
     Both must then give the same result. A GPU would wait for the host to choose, so accelerators
     always run `general`.
@@ -303,7 +303,7 @@ def _gather_rows(array: Array, slot: Array, pitch: int, start: int, stop: int) -
 
 
 def _prefetched(array: Array, slot: Array, pitch: int, start: int, stop: int) -> Array:
-    """Retrips `slot`, after touching each cache line that a gather will need.
+    """Returns `slot`, after touching each cache line that a gather will need.
 
     A CPU copying slot after slot waits for each in turn; a pass that reads one word of each line
     has many misses in flight at once. It halves the time of scattered reads.
