@@ -248,8 +248,10 @@ def test_libtpu_asks_no_server_unless_there_is_a_tpu(platforms, skips, monkeypat
 
 @pytest.mark.core
 def test_jit_survives_the_loss_of_an_option(monkeypatch):
-    known = _xla._ORDERING_OPTIONS[0]
-    monkeypatch.setattr(_xla, "_ORDERING_OPTIONS", (known, "xla_an_option_that_was_dropped"))
+    known = _xla.ordering._ORDERING_OPTIONS[0]
+    monkeypatch.setattr(
+        _xla.ordering, "_ORDERING_OPTIONS", (known, "xla_an_option_that_was_dropped")
+    )
     monkeypatch.setattr(_xla, "ordering_options", _xla.ordering_options.__wrapped__)
 
     class Doubler:

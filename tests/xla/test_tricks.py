@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="They are
 
 @contextlib.contextmanager
 def without(name, plain):
-    trick = getattr(_xla, name)
+    trick = (vars(_xla.backing) | vars(_xla))[name]
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
         for module in [m for n, m in sys.modules.items() if n.startswith("jaxreplay.")]:

@@ -1,18 +1,22 @@
-"""Workarounds for the compiler. None changes a value; each says what XLA does without it."""
+"""Gathers from and scatters to the backing arrays of a store, on each backend.
 
-import contextlib
+A TPU gathers from and scatters to an array as it lies only by whole rows of a multiple of 128
+elements. For any other width it converts the array at every call, and for parts of rows it loops.
+So a row holds several slots, `pitch` elements apart, and a TPU moves whole rows and shifts them.
+"""
+
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-T = TypeVar("T")
+from jaxreplay._xla.loops import vary_like
+from jaxreplay._xla.ordering import after, once
 
 STORE_SCOPE = "jaxreplay_store"
 """The `named_scope` of reads and writes of a store, by which `assert_in_place` finds its arrays."""
@@ -20,236 +24,6 @@ STORE_SCOPE = "jaxreplay_store"
 _CACHE_LINE = 64  # bytes
 _BLOCK = 4096  # slots
 _MANY = 1024  # slots
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-# Values
-
-
-def threefry(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """Threefry-2x32, the cipher of `jax.random`. On a CPU that runs as a loop of many kernels,
-    which makes an add and a sample take 1.1 to 1.4 times as long. Unrolled, it is one."""
-    keys = (key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
-    x, y = x + keys[0], y + keys[1]
-    for block in range(1, 6):
-        for shift in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
-            x = x + y
-            y = ((y << shift) | (y >> (32 - shift))) ^ x
-        x, y = x + keys[block % 3], y + (keys[(block + 1) % 3] + block)
-    return x, y
-
-
-def any_bit(x: Array) -> Array:
-    """Whether any of the unsigned integers along the last axis is not 0.
-
-    A CPU writes out the operand of a plain reduction first. It fuses one of two operands, such as
-    two halves, which takes a quarter of the time.
-    """
-    half = -(-x.shape[-1] // 2)
-    halves = x[..., :half], x[..., x.shape[-1] - half :]
-    zero = np.zeros((), x.dtype)
-    a, b = lax.reduce(halves, (zero, zero), lambda p, q: (p[0] | q[0], p[1] | q[1]), [x.ndim - 1])
-    return a | b != 0
-
-
-def as_bits(tree: Any) -> Any:
-    """Narrow floats as integers. XLA moves them by way of float32, which rewrites their NaNs."""
-
-    def bits(x: Array) -> Array:
-        narrow = not is_key(x) and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-        return x.view(f"uint{8 * x.dtype.itemsize}") if narrow else x
-
-    return jax.tree.map(bits, tree)
-
-
-def from_bits(tree: Any, like: Any) -> Any:
-    """Undoes `as_bits(like)`."""
-    return jax.tree.map(lambda x, y: x if x.dtype == y.dtype else x.view(y.dtype), tree, like)
-
-
-# Ordering
-
-
-def once(x: Array) -> Array:
-    """Returns the integers `x` unchanged, but makes XLA compute them once for all their users.
-
-    XLA repeats a chain of cheap operations, such as a whole cipher, inside every kernel that
-    uses its result. It does not repeat a division, and this one, by 1, vanishes once compiled.
-    (On CPU `optimization_barrier` is removed before kernels are formed, up to JAX 0.10.)
-    """
-    return lax.div(x, (x & 1) | 1)
-
-
-def once_unless_on_gpu(x: Array) -> Array:
-    """`once`, for the steps of a long search. A GPU fuses those into fewer kernels without it."""
-    return lax.platform_dependent(x, cuda=lambda x: x, default=once)
-
-
-def after(x: Array, *earlier: Any, axes: int = 0) -> Array:
-    """Returns `x` unchanged, but makes XLA compute the leaves of `earlier` first.
-
-    XLA copies a whole array before writing it, unless every read of the old value feeds the
-    write. This adds a zero that XLA cannot fold. If all arrays share some leading `axes`, the
-    zero has those too, which saves a GPU the kernel that a scalar would need.
-    """
-    # Use a sum: XLA folds `x or True` and drops the dependency.
-    seen = jnp.zeros(x.shape[:axes], jnp.uint32)
-    for leaf in jax.tree.leaves(earlier):
-        if leaf.size:
-            leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
-            # An axis that is explicitly sharded cannot be cut down to one element.
-            aval: Any = jax.typeof(leaf)
-            whole = [i < axes or name is not None for i, name in enumerate(aval.sharding.spec)]
-            limits = [n if kept else 1 for n, kept in zip(leaf.shape, whole, strict=True)]
-            corner = lax.slice(leaf, (0,) * leaf.ndim, limits).astype(bool)
-            rest = tuple(range(axes, leaf.ndim))
-            corner = corner.any(rest) if any(whole[axes:]) else corner.squeeze(rest)
-            seen += corner.astype(jnp.uint32)
-    zero = once(seen >> 31).astype(x.dtype)
-    return x ^ zero.reshape(zero.shape + (1,) * (x.ndim - axes))
-
-
-class Reads:
-    """The reads of a store that one call makes, so that its results can depend on them all."""
-
-    def __init__(self) -> None:
-        self._trace = _trace_state()
-        self._results = list[Array]()
-
-    def record(self, result: Array) -> None:
-        if _trace_state() == self._trace:  # What a view reads inside a loop must stay there.
-            self._results.append(result)
-
-    def before(self, x: Array) -> Array:
-        """`[B]` `x`, such that a write that depends on it follows every read."""
-        batched = [r for r in self._results if r.shape[:1] == x.shape]
-        others = [r for r in self._results if r.shape[:1] != x.shape]
-        return after(after(x, others) if others else x, batched, axes=1)
-
-
-def _trace_state() -> Any:
-    core: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
-    return core.get_opaque_trace_state()
-
-
-def materialized(tree: T) -> T:
-    """Makes a GPU compute each leaf once. It would repeat a gather inside each of its consumers,
-    and so lose the order that `after` gives."""
-
-    def on_gpu(tree: T) -> T:
-        return jax.tree.map(lambda x: x if is_key(x) else lax.optimization_barrier(x), tree)
-
-    return lax.platform_dependent(tree, cpu=lambda x: x, tpu=lambda x: x, default=on_gpu)
-
-
-def for_each_row(x: Array, rows: Array) -> Array:
-    """`x` once for each of `rows`. A GPU would work on a plain broadcast first, in a kernel."""
-    x = lax.broadcast(x, (len(rows),))
-    return lax.platform_dependent(x, cpu=lambda x: x, default=lambda x: after(x, rows, axes=1))
-
-
-_ORDERING_OPTIONS = (
-    "xla_cpu_copy_insertion_use_region_analysis",
-    "xla_gpu_copy_insertion_use_region_analysis",
-)
-
-
-@functools.cache
-def ordering_options() -> dict[str, bool]:
-    """The options with which XLA orders a read before a write itself, as far as it has them."""
-    nothing = jax.jit(lambda: 0).lower()
-    options = {}
-    for name in _ORDERING_OPTIONS:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            nothing.compile({name: True})
-            options[name] = True
-    return options
-
-
-# Loops
-
-
-def prefixes(join: Callable[[T, T], T], terms: T, in_parallel: Callable[[T], T]) -> T:
-    """The running `join` along axis 0, from zeros. On a CPU a loop is one kernel, not many."""
-
-    def in_turn(terms: T) -> T:
-        nothing = jax.tree.map(lambda x: jnp.zeros_like(x[0]), terms)
-        return lax.scan(lambda total, term: (join(total, term),) * 2, nothing, terms)[1]
-
-    return lax.platform_dependent(terms, cpu=in_turn, default=in_parallel)
-
-
-def as_needed(in_rounds: Callable[[T], T], at_once: Callable[[T], T], start: T) -> T:
-    """Work that usually finishes early: a CPU does it `in_rounds`, an accelerator `at_once`.
-
-    A GPU would wait for the host after each round, and does all of it as fast.
-    """
-    return lax.platform_dependent(vary_like(start), cpu=in_rounds, default=at_once)
-
-
-def shortcut(applies: Array, quick: Callable[[], T], general: Callable[[], T]) -> T:
-    """Returns `general()`. On a CPU it runs `quick()` instead if the scalar `applies` is true.
-
-    Both must then give the same result. A GPU would wait for the host to choose, so accelerators
-    always run `general`.
-
-    Examples:
-        >>> x = jnp.array([3, 3])
-        >>> int(shortcut((x == x[0]).all(), lambda: x[0], x.max))
-        3
-    """
-
-    def chosen() -> T:
-        return lax.cond(applies, lambda: vary_like(quick(), applies), general)
-
-    return lax.platform_dependent(cpu=chosen, default=general)
-
-
-def either(which: Array, if_true: Callable[[T], T], if_false: Callable[[T], T], carry: T) -> T:
-    """`lax.cond` as two loops of 0 or 1 iterations. XLA copies an array that both arms write."""
-    trips = which.astype(jnp.int32)
-    carry = lax.fori_loop(trips, 1, lambda _, carry: if_false(carry), carry)
-    return lax.fori_loop(0, trips, lambda _, carry: if_true(carry), carry)
-
-
-def vary_like(tree: T, *others: Any) -> T:
-    """Inside `shard_map`, marks `tree` as differing between devices wherever `others` do."""
-
-    def axes(x: Any) -> frozenset[Any]:
-        aval: Any = jax.typeof(x)
-        return aval.vma if hasattr(aval, "vma") else aval.manual_axis_type.varying
-
-    traced = [x for x in jax.tree.leaves((tree, others)) if isinstance(x, jax.core.Tracer)]
-    wanted = frozenset().union(*map(axes, traced))
-
-    def vary(x: Array) -> Array:
-        missing = tuple(wanted - axes(x))
-        if hasattr(lax, "pcast"):
-            return lax.pcast(x, missing, to="varying")
-        return vars(lax)["pvary"](x, missing)  # Its name before JAX 0.8.
-
-    return jax.tree.map(vary, tree) if wanted else tree
-
-
-@jax.custom_batching.custom_vmap
-def most_under_vmap(trips: Array) -> Array:
-    """One trip count for a whole `vmap`. With one for each element, a loop copies its carry."""
-    return trips
-
-
-@most_under_vmap.def_vmap
-def _most_rule(size: int, batched: Any, trips: Array) -> tuple[Array, bool]:
-    return most_under_vmap(trips.max(0)), False
-
-
-# Large arrays
-#
-# A TPU gathers from and scatters to an array as it lies only by whole rows of a multiple of 128
-# elements. For any other width it converts the array at every call, and for parts of rows it loops.
-# So a row holds several slots, `pitch` elements apart, and a TPU moves whole rows and shifts them.
 
 ROW = 128
 
