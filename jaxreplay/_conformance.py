@@ -13,7 +13,7 @@ from jaxreplay._inplace.tools import assert_in_place
 from jaxreplay._sample import Rows, map_ids
 from jaxreplay._state import State
 from jaxreplay._step import PyTree, Step, StepId
-from jaxreplay._xla import is_key
+from jaxreplay._xla import is_key, to_numpy
 from jaxreplay.custom import Reader, Rule, Sampler, View
 
 _ENVS = 3
@@ -110,7 +110,7 @@ def _require(part: Any, holds: Any, otherwise: str) -> None:
 
 def _same(a: PyTree, b: PyTree, where: Any = ...) -> bool:
     def same(x: Any, y: Any) -> bool:
-        x, y = (np.asarray(jax.random.key_data(z) if is_key(z) else z)[where] for z in (x, y))
+        x, y = (to_numpy(z)[where] for z in (x, y))
         return np.allclose(
             x.astype(complex), y.astype(complex), rtol=1e-4, atol=1e-5, equal_nan=True
         )

@@ -66,6 +66,12 @@ class Spec:
     def finished_only(self) -> bool:
         return self.return_to_go is not None or bool(self.hooks)
 
+    @property
+    def goals(self) -> list[tuple[Any, Any]]:
+        """The keys of the achieved and the desired goal of each `Hindsight` in the views."""
+        hindsights = [view.hindsight for view in self.views if isinstance(view, Transitions)]
+        return [(hindsight.achieved, hindsight.desired) for hindsight in hindsights if hindsight]
+
     def check(self) -> str | None:
         """Raises if the arguments cannot work. Returns a warning if anchors will be rare."""
         envs = self.num_envs or 1
@@ -132,9 +138,7 @@ class Spec:
             schema.require("return_to_go", "reward")
         for view in self.views:
             view.check(schema.example)
-        hindsights = [view.hindsight for view in self.views if isinstance(view, Transitions)]
-        goals = [(hindsight.achieved, hindsight.desired) for hindsight in hindsights if hindsight]
-        sources = scale_sources(self.normalize, schema, goals) if self.normalize else ()
+        sources = scale_sources(self.normalize, schema, self.goals) if self.normalize else ()
 
         rules = [view.rule() for view in (*self.views, Steps())]
         stacks = bool(self.frames and (self.frames.stack or 1) > 1)

@@ -17,7 +17,6 @@ from jaxreplay._external.references import Reference, computed_with, decode, is_
 from jaxreplay._schema import Leaf, Schema
 from jaxreplay._step import PyTree, Step, StepId
 from jaxreplay._store import Store
-from jaxreplay._views.transitions import Transitions
 from jaxreplay._xla import is_key
 from jaxreplay.custom import MassSampler, Reader
 
@@ -39,11 +38,9 @@ class External(NamedTuple):
 def leaf_paths(schema: Schema) -> dict[str, tuple[str, int]]:
     """The field and position of each leaf that can be kept outside, by its path."""
     return {
-        "/".join(filter(None, ("" if schema.plain else name, suffix))) or "item": (name, position)
-        for name, field in schema.recorded
-        if name in ("obs", "action", "extras")
-        for position, suffix in enumerate(field.slash_paths)
-        if not is_key(field.leaves[position])
+        path or "item": (name, position)
+        for path, name, position, leaf in schema.slash_paths()
+        if name in ("obs", "action", "extras") and not is_key(leaf)
     }
 
 
@@ -105,8 +102,7 @@ class ExternalLeaves(abc.ABC):
             raise self.refuse("A ShardedBuffer", "Use a Buffer, and shard with batch_device=.")
         if spec.hooks:
             raise self.refuse("EpisodeHook", "Change the steps before they are stored.")
-        hindsights = [x.hindsight for x in spec.views if isinstance(x, Transitions) and x.hindsight]
-        goals = tuple(f"obs/{key}/" for x in hindsights for key in (x.achieved, x.desired))
+        goals = tuple(f"obs/{key}/" for keys in spec.goals for key in keys)
         on_device = "Keep that leaf on the device"
         for path, leaf in self.leaves.items():
             if f"{path}/".startswith(goals):

@@ -20,7 +20,7 @@ from jaxreplay._external.leaves import OBSERVED, ExternalLeaves, paths_under
 from jaxreplay._external.references import encode
 from jaxreplay._schema import Schema, Shape
 from jaxreplay._step import Step
-from jaxreplay._xla import is_key
+from jaxreplay._xla import to_numpy
 
 _BLOCK_BYTES = 2**24  # `extend` compares and writes about this much at a time.
 
@@ -211,7 +211,7 @@ class OffloadedLeaves(ExternalLeaves):
         frames = self.layout.frames if field == "obs" else None
         stacks = []
         for position, leaf in enumerate(jax.tree.leaves(tree)):
-            x = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+            x = to_numpy(leaf)
             x = x.reshape(shape + x.shape[len(leading) :])
             if frames and frames.option.stacked_input and frames.stacked[position]:
                 stacks.append(

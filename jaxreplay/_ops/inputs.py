@@ -66,11 +66,9 @@ def steps_to_keep(last: Any, envs: Shape) -> Any:
 
 def scalar_leaf(layout: Layout, path: Any) -> tuple[str, int]:
     """The field, and the position among its leaves, of a path such as `"extras/version"`."""
-    schema = layout.given
     known = {
-        "/".join(filter(None, ("" if schema.plain else name, suffix))): (name, position)
-        for name, field in schema.recorded
-        for position, (suffix, leaf) in enumerate(zip(field.slash_paths, field.leaves, strict=True))
+        at: (name, position)
+        for at, name, position, leaf in layout.given.slash_paths()
         if leaf.shape == () and not is_key(leaf) and leaf.dtype.kind != "c"
     }
     if not isinstance(path, str) or path not in known:

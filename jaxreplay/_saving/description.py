@@ -10,7 +10,7 @@ import numpy as np
 from jaxreplay._config import Config, changed_fields, without_addresses
 from jaxreplay._schema import Leaf, Schema
 from jaxreplay._step import PyTree, Step
-from jaxreplay._xla import is_key
+from jaxreplay._xla import is_key, to_numpy
 
 
 def key_impl(leaf: Leaf) -> str:
@@ -126,7 +126,7 @@ def _is_standard(dtype: Any) -> bool:
 
 def to_tensor(x: Any) -> np.ndarray:
     """Converts PRNG keys to their data, and nonstandard dtypes to bytes on a last axis."""
-    x = np.asarray(jax.random.key_data(x) if is_key(x) else x)
+    x = to_numpy(x)
     return x if _is_standard(x.dtype) else np.ascontiguousarray(x)[..., None].view(np.uint8)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -223,6 +223,13 @@ class Schema:
         """Every recorded leaf, by its path."""
         pairs = [zip(self.names(name), field.leaves, strict=True) for name, field in self.recorded]
         return dict(itertools.chain(*pairs))
+
+    def slash_paths(self) -> Iterator[tuple[str, str, int, Leaf]]:
+        """Each leaf's path such as `"obs/pixels"`, its field, its position there, and the leaf."""
+        for name, field in self.recorded:
+            for position, suffix in enumerate(field.slash_paths):
+                path = "/".join(filter(None, ("" if self.plain else name, suffix)))
+                yield path, name, position, field.leaves[position]
 
     def with_obs(self, leaves: list[Leaf]) -> "Schema":
         """With these leaves in `obs` and `next_obs`."""

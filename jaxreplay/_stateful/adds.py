@@ -50,10 +50,7 @@ class Adds:
         runner = self._runner
         leading = self._env_shape if envs is None else envs.shape
         if not packed:
-            step, mask = (
-                runner.given.check("step", step, leading),
-                inputs.optional_mask(mask, leading),
-            )
+            step, mask = inputs.steps(runner.user_layout, "step", step, mask, leading)
 
         def stage() -> None:
             if not runner.external:
@@ -79,7 +76,7 @@ class Adds:
     def extend(self, steps: PyTree, mask: Any, env_ids: Any) -> None:
         runner = self._runner
         envs = self._envs(env_ids)
-        layout = (runner.external or runner).layout
+        layout = runner.user_layout
         leading = (
             inputs.length_of(layout, steps),
             *(self._env_shape if envs is None else envs.shape),

@@ -490,7 +490,7 @@ class StatefulBuffer:
                 runner.mutate(Runner.free_tables)
             external: Any = runner.external
             loaded = load_with_notes(
-                path, self.buffer, runner.given, progress, self._saves, external
+                path, self.buffer, runner.user_layout.given, progress, self._saves, external
             )
             runner.mutate(self._replace_state, *loaded, flush=False)
 

@@ -20,7 +20,6 @@ from jaxreplay._executor import Executor
 from jaxreplay._external.leaves import ExternalLeaves
 from jaxreplay._methods import Methods
 from jaxreplay._ops.op import Op
-from jaxreplay._schema import Schema
 from jaxreplay._state import State
 from jaxreplay._stateful import compiled
 from jaxreplay._stateful.devices import replicated
@@ -28,6 +27,7 @@ from jaxreplay._stateful.signals import entry_point, uninterrupted
 from jaxreplay._stateful.staging import Packing, Staged, Staging
 from jaxreplay._stateful.tracing import INSIDE_JIT
 from jaxreplay._step import PyTree
+from jaxreplay._store import Layout
 
 T = TypeVar("T")
 
@@ -74,9 +74,9 @@ class Runner(Methods):
         self.default_choice = self.choose(None, None)
 
     @property
-    def given(self) -> Schema:
-        """What users add. In the state, a leaf that is kept outside is a reference."""
-        return (self.external or self).layout.given
+    def user_layout(self) -> Layout:
+        """It describes what users add. In `layout`, a leaf that is kept outside is a reference."""
+        return (self.external or self).layout
 
     def resolved(self, tree: T, place: Any = None, stacks: bool = True) -> T:
         """Reads the leaves that `tree` has references to. Call it before any later add."""

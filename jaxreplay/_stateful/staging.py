@@ -13,7 +13,7 @@ from jax import Array
 from jaxreplay._schema import FLAGS, Leaf, Schema, cast
 from jaxreplay._step import Step
 from jaxreplay._store import leaf_from_bits
-from jaxreplay._xla import is_key
+from jaxreplay._xla import to_numpy
 
 _MAX_STEPS = 64
 _MAX_BYTES = 2**18
@@ -106,8 +106,7 @@ class Staging:
         self._known_structures[structure] = places
         cells = self._blank.copy()
         for at, _ in places:
-            words = np.asarray(jax.random.key_data(x) if is_key(x := given[at]) else x)
-            cells[at] = words.tobytes().ljust(len(cells[at]), b"\0")
+            cells[at] = to_numpy(given[at]).tobytes().ljust(len(cells[at]), b"\0")
         return Staged(self, cells)
 
     def words(self, adds: list[Staged], key: tuple[int, int]) -> np.ndarray:

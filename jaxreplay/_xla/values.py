@@ -12,6 +12,11 @@ def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def to_numpy(x: Any) -> np.ndarray:
+    """NumPy has no dtype for PRNG keys, so they become their key data."""
+    return np.asarray(jax.random.key_data(x) if is_key(x) else x)
+
+
 def threefry(key: Array, x: Array, y: Array) -> tuple[Array, Array]:
     """Threefry-2x32, the cipher of `jax.random`. On a CPU that runs as a loop of many kernels,
     which makes an add and a sample take 1.1 to 1.4 times as long. Unrolled, it is one."""

@@ -67,9 +67,12 @@ class Dataset:
         return self
 
 
+def stored_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
+
+
 def one_step(column: Column) -> Any:
-    dtype = jax.dtypes.canonicalize_dtype(column.dtype.newbyteorder("="))
-    one = jax.ShapeDtypeStruct(column.shape[1:], dtype)
+    one = jax.ShapeDtypeStruct(column.shape[1:], stored_dtype(column.dtype))
     return jax.eval_shape(lambda x: as_leaf(column, x), one) if column.key_impl else one
 
 

@@ -11,14 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay import Buffer, State, Step
+from jaxreplay import Buffer, State, Step, _arguments
 from jaxreplay.datasets._columns import joined
 from jaxreplay.datasets._infer.ends import has_inner_jumps
 from jaxreplay.datasets._recording import (
     MINARI_ID,
     PADDED_INFOS,
     PyTree,
-    check_choice,
     flatten,
     nest,
     require,
@@ -70,7 +69,7 @@ def to_minari(
     """
     if not isinstance(dataset_id, str) or not re.fullmatch(MINARI_ID, dataset_id):
         raise ValueError(f"dataset_id must read like 'cartpole/random-v0', got {dataset_id!r}.")
-    check_choice("final_obs", final_obs, "repeat", "drop_step")
+    _arguments.choice("final_obs", final_obs, ("repeat", "drop_step", None))
     minari = require("minari")
     gymnasium = require("gymnasium")
     folder = require("minari.storage").get_dataset_path(dataset_id)

@@ -179,8 +179,7 @@ def read(
                 "part."
             )
 
-    options = {"frames": found.frames} if found.frames else {}
-    return interpret(found, reading, check_size, _reads_across_steps(buffer(None, options)))
+    return interpret(found, reading, check_size, _reads_across_steps(buffer(None, found.options)))
 
 
 def prepared(

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.datasets._recording import check_choice, is_within, require
+from jaxreplay import _arguments
+from jaxreplay.datasets._recording import is_within, require
 
 Fields = Mapping[str, str | Sequence[str] | None]
 
@@ -46,9 +47,9 @@ class Reading(contextlib.ExitStack):
                 raise TypeError(f"time_limit must be an int, got {time_limit!r}.")
             if time_limit < 1:
                 raise ValueError(f"time_limit must be at least 1, got {time_limit}.")
-        check_choice("jumps", jumps, "cut", "keep")
-        check_choice("rows", rows, "departure", "arrival", "final", "dreamer")
-        check_choice("axes", axes, "TE", "ET", "T")
+        _arguments.choice("jumps", jumps, ("cut", "keep", None))
+        _arguments.choice("rows", rows, ("departure", "arrival", "final", "dreamer", None))
+        _arguments.choice("axes", axes, ("TE", "ET", "T", None))
         self.fields = fields or {}
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.time_limit = time_limit and int(time_limit)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay import Frames, _arguments
+from jaxreplay import _arguments
 from jaxreplay.datasets._sources import Shape, Source, whole
 
 PyTree = Any
@@ -92,7 +92,7 @@ class Recording:
         axes: `"T"` if the format guarantees that a row is one step.
         rows: The format's value of `load`'s `rows`, if it has one.
         fields: Names that mean something else in this format than they usually do.
-        frames: The stacking that the format's own tool applies when it samples.
+        options: Those of `Buffer` that match how the format's own tool samples.
         is_continuous: Whether the format guarantees that `next_obs` is the following `obs`.
     """
 
@@ -102,7 +102,7 @@ class Recording:
     axes: str | None = None
     rows: str | None = None
     fields: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    frames: Frames | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_continuous: bool = False
 
 
@@ -120,11 +120,6 @@ def if_numeric(source: Source) -> Source | Unreadable:
 def in_numerical_order(name: str) -> list[Any]:
     """A sort key by which `demo_2` comes before `demo_10`."""
     return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", name.lower()))]
-
-
-def check_choice(name: str, value: Any, *allowed: str) -> None:
-    if value is not None and value not in allowed:
-        raise ValueError(f"{name} must be one of {(*allowed, None)}; got {value!r}.")
 
 
 def require(package: str) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreplay import Step
 from jaxreplay.datasets._columns import Column
+from jaxreplay.datasets._dataset import stored_dtype
 from jaxreplay.datasets._infer.names import HINTS, PREFIXES, Names
 from jaxreplay.datasets._infer.table import Table, unreadable
 from jaxreplay.datasets._recording import PyTree, Unreadable, nest
@@ -62,13 +63,9 @@ def others(table: Table, names: Names) -> dict[str, Column | Unreadable]:
     return next_columns | rest
 
 
-def _stored_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
-
-
 def _narrow(array: np.ndarray) -> np.ndarray | Unreadable:
     with np.errstate(over="ignore"):
-        narrow = array.astype(_stored_dtype(array.dtype), copy=False)
+        narrow = array.astype(stored_dtype(array.dtype), copy=False)
     if narrow.itemsize < array.itemsize:
         lost = (
             narrow != array if array.dtype.kind in "iu" else np.isinf(narrow) & np.isfinite(array)
@@ -79,7 +76,7 @@ def _narrow(array: np.ndarray) -> np.ndarray | Unreadable:
 
 
 def is_narrowed(column: Column) -> bool:
-    return _stored_dtype(column.dtype).itemsize < column.dtype.itemsize
+    return stored_dtype(column.dtype).itemsize < column.dtype.itemsize
 
 
 def overflow(blocks: Iterable[np.ndarray]) -> Unreadable | None:
@@ -126,7 +123,7 @@ def _unify_observations(obs: PyTree, next_obs: PyTree, names: Names) -> tuple[Py
         )
 
     def widen(x: Column, other: Column) -> Column:
-        dtype = _stored_dtype(np.promote_types(x.dtype, other.dtype))
+        dtype = stored_dtype(np.promote_types(x.dtype, other.dtype))
         return x.map(lambda rows: rows.astype(dtype, copy=False))
 
     return jax.tree.map(widen, obs, next_obs), jax.tree.map(widen, next_obs, obs)

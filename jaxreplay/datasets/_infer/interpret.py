@@ -76,7 +76,6 @@ def interpret(
     recording: Recording, reading: Reading, check_size: CheckSize, reads_across_steps: bool
 ) -> Dataset:
     table, names = tabulate(recording, reading)
-    options = {"frames": recording.frames} if recording.frames else {}
     axes = reading.axes or recording.axes
     has_axes = axes in ("TE", "ET")
     if axes is None:
@@ -89,7 +88,7 @@ def interpret(
     data = data.replace(
         extras=(data.extras, {n: x for n, x in others.items() if isinstance(x, Column)})
     )
-    check_size(data, num_envs, options)
+    check_size(data, num_envs, recording.options)
 
     length = jax.tree.leaves(data)[0].shape[0]
     marks = agents.as_team(read_marks(table, names, length, may_be_envs=axes is None))
@@ -137,7 +136,7 @@ def interpret(
         num_envs,
         np.arange(len(stops)),
         functools.cache(describe),
-        options,
+        recording.options,
         others=others | columns,
         wide=_wide_fields(table, names, marks.origin, int(stops[-1])),
         missing=_missing_files(

@@ -13,7 +13,7 @@ from jaxreplay._ops import read as ops
 from jaxreplay._saving.description import key_impl
 from jaxreplay._schema import Leaf, Schema
 from jaxreplay._stateful.buffer import runner_of
-from jaxreplay._xla import is_key
+from jaxreplay._xla import is_key, to_numpy
 from jaxreplay.datasets._columns import Column, joined
 from jaxreplay.datasets._dataset import Dataset
 from jaxreplay.datasets._reading import ARGUMENTS, Reading
@@ -64,7 +64,7 @@ def read(source: Any, reading: Reading) -> Dataset:
                     tree = external.resolve(
                         tree, stacks=bool(layout.frames and layout.frames.option.stacked_input)
                     )
-                found.append([_to_host(x) for x in jax.tree.leaves(tree)])
+                found.append([to_numpy(x) for x in jax.tree.leaves(tree)])
             return [np.concatenate(xs)[: len(rows)] for xs in zip(*found, strict=True)]
 
         def take(position: int, rows: np.ndarray) -> np.ndarray:
@@ -79,10 +79,6 @@ def read(source: Any, reading: Reading) -> Dataset:
     options = {x.name: getattr(plain, x.name) for x in dataclasses.fields(plain)}
     dataset = as_dataset(schema, steps, flags, first, size, options, reading)
     return dataclasses.replace(dataset, device=executor.sharding)
-
-
-def _to_host(x: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 
 def as_column(leaf: Leaf, length: int, take: Any) -> Column:
@@ -103,8 +99,9 @@ def as_dataset(
 ) -> Dataset:
     """Truncates each env's open episode. An env has `size` steps, numbered from `first`."""
     drops_extras = reading.fields == {"extras": None} and not schema.plain
-    for name in ARGUMENTS[drops_extras:-1]:
-        if getattr(reading, name):
+    allowed = ("fields", "progress") if drops_extras else ("progress",)
+    for name in ARGUMENTS:
+        if name not in allowed and getattr(reading, name):
             raise ValueError(
                 f"{name} says how to read another tool's files, but a buffer's steps come back as "
                 "they are. Leave it out. Only fields={'extras': None} applies."

@@ -46,5 +46,5 @@ def _read(file: Any, arrays: Arrays) -> Recording:
         [Part({name: run(name, x, *ends) for name, x in arrays.items()}) for ends in runs],
         lengths=tuple(map(int, lengths)) if is_vector else None,
         axes="T",
-        frames=Frames(stack) if stack > 1 else None,
+        options={"frames": Frames(stack)} if stack > 1 else {},
     )
