@@ -31,13 +31,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     shipped = config.getoption("--as-shipped")
-    if not (THOROUGH or shipped):
+    if not shipped:
         # Most of the time goes into compiling tiny programs, which these settings shorten.
         jax.config.update("jax_disable_most_optimizations", True)
         jax.config.update("jax_traceback_in_locations_limit", 0)
-        if jax.__version__.startswith("0.10.") and "XLA_FLAGS" not in os.environ:
+        if jax.__version_info__ >= (0, 10) and "XLA_FLAGS" not in os.environ:
             os.environ["XLA_FLAGS"] = (
-                "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+                "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+                "--xla_cpu_parallel_codegen_split_count=1"
             )
             jax.devices()
             del os.environ["XLA_FLAGS"]  # Subprocesses compile as a user's do.
@@ -65,11 +66,6 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     node.workerinput["compilation_cache"] = node.config.compilation_cache
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not THOROUGH:
-        pytest.skip("set JAXREPLAY_THOROUGH=1 to run it")
 
 
 @pytest.fixture(autouse=True, scope="session")

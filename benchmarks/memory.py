@@ -98,7 +98,8 @@ def _write_lerobot(folder: Path, length: int) -> None:
     os.environ["SVT_LOG"] = "1"
     with av.open(str(folder / "video.mp4"), "w") as container:
         stream: Any = container.add_stream("libsvtav1", 30, {"g": "2", "crf": "30", "preset": "12"})
-        stream.height, stream.width, stream.pix_fmt = 480, 640, "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = 480, 640, "yuv420p"
         for t in range(length):
             container.mux(
                 stream.encode(av.VideoFrame.from_ndarray(np.roll(pattern, t, 1), "rgb24"))

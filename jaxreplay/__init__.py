@@ -33,7 +33,7 @@ from jaxreplay._views.tape import Tape
 from jaxreplay._views.transitions import Transitions
 from jaxreplay._views.windows import Windows
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Buffer",

@@ -17,6 +17,7 @@ from jaxreplay._spec import Spec
 from jaxreplay._state import State
 from jaxreplay._step import PyTree
 from jaxreplay._store import Layout
+from jaxreplay._warnings import warn
 from jaxreplay._xla import vary_like
 
 
@@ -46,6 +47,8 @@ class Executor:
             raise TypeError("example is a State. Pass state.example for an empty one like it.")
         check_limits(example)
         layout = self.spec.layout_for(Schema.of(example))
+        if warning := self.spec.check_flags(layout.given):
+            warn(warning)
         if not isinstance(probe := jax.device_put(0), jax.core.Tracer):
             device = device or min(probe.sharding.addressable_devices, key=lambda device: device.id)
             needed = empty.eval_shape(layout, self.spec.parts).nbytes
@@ -64,8 +67,8 @@ class Executor:
     def _known_types(self) -> set[type[State]]:
         return set()
 
-    def layout_of(self, state: Any) -> Layout:
-        """Raises unless `state` belongs to this buffer."""
+    def layout_of(self, state: Any, *, on_host: bool = False) -> Layout:
+        """Raises unless `state` belongs to this buffer. A caller `on_host` cannot be mapped."""
         if not isinstance(state, State):
             got = f"got {type(state).__name__}. It comes first, and each update returns the next."
             raise TypeError(f"state must come from buffer.init(example), {got}")
@@ -78,10 +81,13 @@ class Executor:
             self._known_types.add(type(state))
         *batch, words, num_envs = state.counters.shape
         if batch or words != state.words * self.devices:
+            fix = "Call the method through the ShardedBuffer that made the state, if one did."
+            if batch:
+                fix = "It is a batch of states. Index one with jax.tree.map(lambda x: x[0], state)"
+                fix += "." if on_host else ", or call the method under jax.vmap."
             raise ValueError(
                 f"state has envs of shape {(*batch, num_envs * words // state.words)}, expected "
-                f"{(num_envs * self.devices,)}. Call the method under jax.vmap for a batch of "
-                "states, and through its ShardedBuffer for a sharded one."
+                f"{(num_envs * self.devices,)}. {fix}"
             )
         return state.layout
 

@@ -69,7 +69,7 @@ class Methods:
         Args:
             state: The state to add to.
             step: Like the example, with leaves `[E, ...]`.
-            mask: `[E]`. An env whose entry is false is left exactly as it was.
+            mask: `[E]`, or one value for all. An env where it is false stays exactly as it was.
 
         Examples:
             >>> buffer = Buffer(8, num_envs=2)
@@ -87,7 +87,7 @@ class Methods:
         Args:
             state: The state to add to.
             steps: Leaves `[T, E, ...]`, as `scan` returns them. `T` may exceed the capacity.
-            mask: `[T, E]`. Steps whose entry is false are skipped.
+            mask: `[T, E]`, or one value for all. Steps whose entry is false are skipped.
 
         Examples:
             >>> buffer = Buffer(3)
@@ -215,7 +215,7 @@ class Methods:
 
         Args:
             state: The state to change.
-            mask: `[E]`. Which envs' episodes end.
+            mask: `[E]`, or one value for all. Which envs' episodes end.
             terminated: One value, or `[E]`. Where it is true, it is as if the newest step had been
                 added terminated, as when the opponent's move ends a game.
 
@@ -226,7 +226,7 @@ class Methods:
             [True]
         """
         mask = inputs.optional_mask(mask, self._executor.env_shape)
-        terminated = inputs.one_or_per_env("terminated", terminated, self._executor.env_shape)
+        terminated = inputs.one_or_each("terminated", terminated, self._executor.env_shape)
         return self._run(write.end_episodes, state, mask, terminated)
 
     def clear(self, state: State, *, keep_stats: bool = False) -> State:
@@ -234,7 +234,8 @@ class Methods:
 
         Args:
             state: The state to empty.
-            keep_stats: Keeps `episode_stats` and `obs_stats`, which otherwise start again.
+            keep_stats: Keeps `episode_stats`, `obs_stats` and the priority that new anchors get,
+                which otherwise start again.
 
         Examples:
             >>> buffer = Buffer(8)
@@ -255,8 +256,9 @@ class Methods:
         Args:
             state: The state to trim.
             last: One int or `[E]`. Keeps at most this many steps of each env.
-            by: The path of a scalar leaf that never falls within an env, like `"extras/version"`.
-            at_least: One number or `[E]`. Evicts the steps whose leaf is below it.
+            by: The path of a scalar leaf, like `"extras/version"`.
+            at_least: One number or `[E]`. Evicts from the oldest step up to the first whose leaf is
+                not below it. Later steps stay, whatever their leaf.
 
         Examples:
             >>> buffer = Buffer(8)
@@ -423,7 +425,7 @@ class Methods:
             extras: All of `extras`, or of a plain item, or a sub-tree of it.
             reward: New rewards. Refused with `return_to_go`.
             action: New actions.
-            mask: Like `id`. Rows where it is false are ignored.
+            mask: Like `id`, or one value for all. Rows where it is false are ignored.
 
         Examples:
             >>> buffer = Buffer(2)
@@ -449,7 +451,7 @@ class Methods:
             state: The state to change.
             anchor: `[B]` ids, usually `Sample.anchor`.
             values: `[B]`, usually TD errors.
-            mask: `[B]`. Rows where it is false are ignored, and not counted in `stats`.
+            mask: `[B]`, or one value for all. Rows where it is false are ignored entirely.
 
         Examples:
             >>> buffer = Buffer(2, priority=Priority(alpha=1.0, eps=0.0))
@@ -526,4 +528,11 @@ class Methods:
             >>> buffer.stats(buffer.extend(buffer.init(0), [0, 1, 2, 3, 4])).added
             5
         """
+        self._executor.layout_of(state, on_host=True)
         return stats.summarize(self._run(stats.tally, state), state.nbytes)
+
+
+# Python's errors, as for a wrong keyword, then name the class that users know.
+for _name, _method in vars(Methods).items():
+    if not _name.startswith("_"):
+        _method.__qualname__ = f"Buffer.{_name}"

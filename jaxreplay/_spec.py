@@ -13,7 +13,7 @@ from jaxreplay._ops.read import Choice
 from jaxreplay._ops.sampling import consumes, initial_masses, keeps_state
 from jaxreplay._ops.write import initial_entries
 from jaxreplay._options.hooks import EpisodeHook, run_hook
-from jaxreplay._options.normalize import Normalize, scale_sources
+from jaxreplay._options.normalize import Normalize, fixed_mean_and_std, scale_sources
 from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._schema import Schema
 from jaxreplay._store import (
@@ -39,8 +39,14 @@ MAX_SLOTS = 2**31 - 2**24
 MAX_PER_ENV = 2**29
 
 _LONG_RUN = 16
+_END_FLAGS = ("done", "dones", "terminated", "truncated", "terminal", "terminals", "is_last")
 
 UNIFORM = Uniform()
+
+
+def _reads_several(rule: Rule) -> bool:
+    """Whether a row may have more steps than its anchor."""
+    return bool(rule.before or rule.after or rule.lookahead != 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +95,22 @@ class Spec:
                 return (
                     f"{part!r} needs {steps} steps per env, but each env stores {self.capacity}. "
                     "Raise capacity, which is shared by all envs."
+                )
+        return None
+
+    def check_flags(self, given: Schema) -> str | None:
+        """Returns a warning if a view needs episodes, which a plain item's flag seems to end."""
+        flags = [
+            path
+            for path, _, _, leaf in given.slash_paths()
+            if given.plain and leaf.dtype == bool and path.rpartition("/")[2] in _END_FLAGS
+        ]
+        for view in self.views if flags else ():
+            if (rule := view.rule()).within_episode and _reads_several(rule):
+                return (
+                    f"The example is a plain item, so its {flags[0]!r} ends no episode, and rows "
+                    f"of {view!r} will cross it. Give init and add a Step(obs=..., terminated=...) "
+                    'instead. If rows may cross, use Windows(..., episodes="cross").'
                 )
         return None
 
@@ -142,9 +164,7 @@ class Spec:
 
         rules = [view.rule() for view in (*self.views, Steps())]
         stacks = bool(self.frames and (self.frames.stack or 1) > 1)
-        reads_runs = stacks or any(
-            rule.before or rule.after or rule.lookahead != 0 for rule in rules
-        )
+        reads_runs = stacks or any(map(_reads_several, rules))
         ring = Ring(self.capacity, self.num_envs or 1, reads_runs, history_of(self.frames))
         frames: Any = self.frames and FrameLayout(
             self.frames, schema.fields["obs"], "next_obs" in schema.fields, ring
@@ -171,12 +191,14 @@ class Spec:
         return self._with_parts(layout)
 
     def _with_parts(self, layout: Layout) -> Layout:
-        """Traces the hooks and samplers, so that a wrong one fails now, and adds what they need."""
+        """Traces options and samplers, so that a wrong one fails now, and adds what they need."""
 
         def trace() -> tuple[dict[str, Any], Any]:
             store = Store.zeros(layout)
             for hook in self.hooks:
                 run_hook(hook, store, store.size)
+            if self.normalize and self.normalize.stats is not None:
+                fixed_mean_and_std(self.normalize, layout)
             entries = initial_entries(self.parts, store)
             if "masses" not in entries:
                 return entries, None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -71,8 +72,10 @@ class State(_Keyed):
 
         `masses` is a `Masses`, and `normalize` an `ObsStatistics`. `queue` is the state of a
         sampler that consumes, and `sampler` that of any other. `writes` counts the calls of `write`
-        on plain items, so that `save` knows if they can have changed. Inside an op on some envs,
-        `envs` lists them, and `counters` and `queue` have only theirs.
+        on plain items, so that `save` knows if they can have changed. Where masses are a function
+        of the step, `edited` says whether `write` or `update_priorities` was called. `signature`
+        has only its shape; see `Layout.signature`. Inside an op on some envs, `envs` lists them,
+        and `counters` and `queue` have only theirs.
         """
         if self.layout.key not in self.arrays:
             raise ValueError(f"This state was restored from another layout. {HOW_TO_MIGRATE}")
@@ -106,14 +109,17 @@ class State(_Keyed):
         if not all(hasattr(x, "dtype") for x in jax.tree.leaves(self)):
             return f"State({layout.capacity:,} steps, with leaves that are not arrays)"
         size = "?"
-        envs = self.counters.size // self.words
+        *batch, words, envs = self.counters.shape
+        envs *= words // self.words
         # They may be traced, abstract, donated or in another process.
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             shape = (-1, self.words, layout.ring.num_envs)  # Sizes are the first words.
             size = f"{np.asarray(self.counters).reshape(shape)[:, 0].sum(dtype=np.int64):,}"
         leaves = [f"{name}: {leaf}" for name, leaf in layout.schema.leaves.items()]
         shown = ", ".join(leaves[:8]) + (f" and {len(leaves) - 8} more" if leaves[8:] else "")
-        steps = f"{size} of {layout.ring.capacity * envs:,} steps, {envs} env{'s' * (envs != 1)}"
+        capacity = layout.ring.capacity * envs * math.prod(batch)
+        shape_of_envs = " x ".join(map(str, (*batch, envs)))
+        steps = f"{size} of {capacity:,} steps, {shape_of_envs} env{'s' * (shape_of_envs != '1')}"
         return f"State({steps}, {self.nbytes:,} bytes; {shown})"
 
 

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._stateful.buffer import runner_of
+
 
 def with_fields(state, value, *endings):
     """Sets every array whose path has one of these endings."""
@@ -18,3 +20,11 @@ def with_counters(state, added):
     """An empty state as if each env had added, and cleared, that many steps."""
     ranks = [f".indexes['{name}'].count" for name in state.store.indexes]
     return with_fields(state, jnp.uint32(added), ".cursor.count", ".first", ".open_start", *ranks)
+
+
+def with_frames_before_the_wrap(replay, frames):
+    """Ages an empty buffer with `Offload`, so that its 32-bit references run out in `frames`."""
+    for group in runner_of(replay).external._groups.values():
+        count, run, _ = group.position
+        count[:] = 2**32 // len(count) - group.length - frames
+        run[:] = 2 * count + 1  # As at the start, zeros come before the first frame.

@@ -27,7 +27,7 @@ from jaxreplay import (
 NUM_ENVS, BATCH_SIZE = 4, 8
 
 # For tests that look at the compiled program, this undoes what conftest.py sets.
-AS_SHIPPED = {"xla_cpu_use_fusion_emitters": True} if jax.__version__.startswith("0.10.") else {}
+AS_SHIPPED = {"xla_backend_extra_options": ""} if jax.__version_info__ >= (0, 10) else {}
 
 
 def _centre(steps, mask):
@@ -69,10 +69,9 @@ SETTINGS = {
 }
 
 
-def settings(*usual, core=()):
-    """Every name as a test's parameter. All but the `usual` ones are thorough, to save time."""
-    marks = dict.fromkeys(usual, ()) | dict.fromkeys(core, pytest.mark.core)
-    return [pytest.param(name, marks=marks.get(name, pytest.mark.thorough)) for name in SETTINGS]
+def settings(core=()):
+    """Every name as a test's parameter."""
+    return [pytest.param(name, marks=[pytest.mark.core] * (name in core)) for name in SETTINGS]
 
 
 class Loop:

@@ -47,8 +47,7 @@ on_both, on_h100, on_tpu = (
 )
 
 # Loops whose length follows the data: returns, hooks, and masses of whole episodes or trims.
-INNER_LOOPS = {"padded": 2, "tape": 2, "weighted": 2}
-ELSEWHERE = ("cross", "derived next_obs", "hindsight")  # Other tests here compile these too.
+INNER_LOOPS = {"padded": 2, "tape": 2, "weighted": 3}
 
 
 @pytest.mark.parametrize("version", ["0.7.2", "0.9.2"])
@@ -74,9 +73,7 @@ def _lean(target, fn, *args, loops=None, scratch=2**24):
 
 
 @on_both
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in ELSEWHERE)) for n in SETTINGS]
-)
+@pytest.mark.parametrize("name", SETTINGS)
 def test_every_view_and_option(target, name):
     # One byte per step would break the bound on scratch. A TPU lays small stores out apart.
     capacity = {"steps": 3000, "padded": 100_000, "rainbow": 100_000}.get(name, 8_000_000)
@@ -96,7 +93,7 @@ def test_every_view_and_option(target, name):
     ("name", "seeds"),
     [
         ("rainbow", 3),
-        pytest.param("padded", 8, marks=pytest.mark.thorough),
+        ("padded", 8),
         ("cross", 32),
         ("derived next_obs", 64),
     ],
@@ -124,9 +121,7 @@ def test_a_warm_up_cond_around_a_priority_update(target):
 
 
 @on_tpu
-@pytest.mark.parametrize(
-    "name", ["rainbow", "padded", pytest.param("tape", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("name", ["rainbow", "padded", "tape"])
 def test_sharded_over_four_devices(target, name):
     mesh = Mesh(np.array(absent_devices(target)), ("data",))
     loop = Loop(name, 4_000_000, lambda buffer: ShardedBuffer(buffer, mesh, "data"))
@@ -211,7 +206,6 @@ def test_kernels_do_not_rise(target, name):
 
 
 @on_tpu
-@pytest.mark.thorough
 def test_thousands_of_envs(target):
     facts = programs.inspect(programs.LOOPS["4,096 envs, batch of 32,768"]()["jaxreplay"](), target)
     assert (facts.loops, facts.copies_per_step, facts.copies_per_call) == (0, 0, 0)
@@ -219,14 +213,7 @@ def test_thousands_of_envs(target):
 
 
 @on_both
-@pytest.mark.parametrize(
-    "name",
-    [
-        "rainbow",
-        "sac",
-        *(pytest.param(n, marks=pytest.mark.thorough) for n in ("dqn", "hindsight", "contrastive")),
-    ],
-)
+@pytest.mark.parametrize("name", ["rainbow", "sac", "dqn", "hindsight", "contrastive"])
 def test_the_examples_train_in_place(target, name):
     gymnax = pytest.importorskip("gymnax")
     example = importlib.import_module(f"jaxreplay.examples.{name}")

@@ -13,6 +13,7 @@ from benchmarks.data import MAX_RUNS, Stream
 from benchmarks.timing import FLOOR, OURS, Loop, Runner, measure
 
 SCALE = 0.001
+pytestmark = pytest.mark.slow
 
 
 def _idle():
@@ -53,7 +54,6 @@ def test_the_device_check_names_rows_that_exist():
     assert names and names <= rows.ROWS.keys()
 
 
-@pytest.mark.slow
 def test_the_device_check_selects_every_test_that_it_names():
     items = [item for item in device.ITEMS.values() if item[0] == "pytest"]
     command = [*items[0], *(item[-1] for item in items[1:]), "--collect-only"]
@@ -62,7 +62,6 @@ def test_the_device_check_selects_every_test_that_it_names():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="It needs a machine with only a CPU.")
-@pytest.mark.slow
 def test_the_device_check_refuses_a_cpu_and_starts_nothing_past_its_deadline(tmp_path, capsys):
     out = tmp_path / "device.md"
     with pytest.raises(SystemExit):

@@ -79,7 +79,6 @@ def test_dqn_solves_cartpole_by_default(run, loops, optimised):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_rainbow_starts_to_learn(run, loops, optimised):
     # Random play scores about 0.5.
     assert final_return(run("rainbow", "--steps", 48_000)) > 2
@@ -103,7 +102,6 @@ def test_contrastive_beats_the_random_policy(run, loops, optimised):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_sac_learns_on_several_devices(run, loops):
     output = run("sac", "--steps", 20_000)
     assert "devices: 4" in output
@@ -111,9 +109,7 @@ def test_sac_learns_on_several_devices(run, loops):
     assert len(loops) == 1
 
 
-@pytest.mark.parametrize(
-    "stop", [pytest.param(signal.SIGKILL, marks=pytest.mark.thorough), signal.SIGINT]
-)
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 @pytest.mark.slow
 def test_gymnasium_dqn_resumes(stop, run, tmp_path, monkeypatch):
     args, saved = ["--steps", "9600"], tmp_path / "saves" / "CartPole-v1-seed0" / "agent"
@@ -147,6 +143,12 @@ def test_apex_goes_on_learning_after_an_actor_is_killed(tmp_path, monkeypatch):
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300)
     assert "actor 0 died" in output
     assert final_return(output) > 100  # Random play scores about 22.
+
+
+def test_contrastive_distances_keep_full_precision_on_an_accelerator():
+    closeness = runpy.run_path(str(EXAMPLES / "contrastive.py"))["closeness"]
+    vectors = jax.ShapeDtypeStruct((2, 3), "float32")
+    assert "precision = [HIGHEST, HIGHEST]" in jax.jit(closeness).lower(vectors, vectors).as_text()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -125,3 +125,22 @@ def test_a_dataset_gets_the_slots_that_its_observations_need():
         assert np.array_equal(steps.obs, obs) and np.array_equal(steps.next_obs, -obs)
     with pytest.raises(ValueError, match="capacity=25 would drop some of the 20 steps"):
         datasets.load(arrays, frames=STACKED, jumps="keep", view=Steps(), capacity=25)
+
+
+def test_colour_frames_that_are_joined_along_their_channels(tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(25, 2, 5, 3), dtype=np.uint8)
+    stacks = np.concatenate([frames[i : i + 22] for i in range(4)], axis=-1)
+    steps = Step(stacks[:-1], next_obs=stacks[1:])
+    with pytest.raises(ValueError, match=r"obs is uint8\[2, 5, 12\].*axis -1 .* give channels=3"):
+        filled(Buffer(40, frames=Frames(4, axis=-1, stacked_input=True)), steps)
+    buffer = Buffer(40, frames=Frames(4, axis=-1, stacked_input=True, channels=3))
+    state = filled(buffer, steps)
+    save(tmp_path, buffer, state)
+    assert buffer.stats(state).extra_slots == 0
+    for pair in ((buffer, state), (buffer, load(tmp_path, buffer)), datasets.load(tmp_path)):
+        kept = drawable(*pair)
+        chex.assert_trees_all_equal((kept.obs, kept.next_obs), (steps.obs, steps.next_obs))
+    batch = datasets.open(tmp_path, lazy="obs").sample(16)
+    chex.assert_trees_all_equal(batch.data.next_obs, steps.next_obs[batch.id.step])
+    with pytest.raises(ValueError, match="stacked_input=True too"):
+        Frames(4, channels=3)

@@ -32,7 +32,7 @@ def _scratch(name, capacity, seeds):
 
 
 @pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
-@pytest.mark.parametrize("name", settings("windows", "queue", "hindsight"))
+@pytest.mark.parametrize("name", settings())
 @pytest.mark.slow
 def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, seeds):
     assert _scratch(name, 40_000_000, seeds) < 10_000_000  # Each takes 160 MB or more.
@@ -40,6 +40,7 @@ def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, seeds):
 
 @pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
 @pytest.mark.parametrize("name", settings(core=["n-step"]))
+@pytest.mark.slow
 def test_scratch_memory_does_not_follow_the_capacity(name, seeds):
     pairs = [(LARGE, 4_000_000)]
     if name == "long windows" and seeds:
@@ -93,12 +94,7 @@ def _program(name, body):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("n-step", marks=pytest.mark.thorough),
-        pytest.param("rainbow", marks=pytest.mark.core),
-        pytest.param("tape", marks=pytest.mark.thorough),
-    ],
+    "name", ["n-step", pytest.param("rainbow", marks=pytest.mark.core), "tape"]
 )
 @pytest.mark.parametrize(
     "body",
@@ -136,6 +132,26 @@ class TestAssertInPlaceFails:
     def test_when_an_old_state_is_kept(self):
         with pytest.raises(AssertionError, match="keep no old state"):
             assert_in_place(lambda state: (state, self.buffer.add(state, 1.0)), self.state)
+
+    @pytest.mark.parametrize("call", ["add", "write"])
+    def test_and_names_the_call_that_needs_after(self, call):
+        def step(state, key, order):
+            keys, buffer = jax.random.split(key), self.buffer
+            if call == "add":
+                first = buffer.sample(state, keys[0], 8)
+                state = buffer.add(order(state, first), 1.0)
+            else:
+                state = buffer.add(state, 1.0)
+                first = buffer.sample(state, keys[0], 8)
+            second = buffer.sample(state, keys[1], 8)
+            state = order(state, first) if call == "write" else state
+            return buffer.write(state, second.id, extras=second.data), first
+
+        assert_in_place(functools.partial(step, order=jaxreplay.after), self.state, KEY)
+        with pytest.raises(
+            AssertionError, match=rf"before buffer.{call} writes.*jaxreplay.after\("
+        ):
+            assert_in_place(functools.partial(step, order=lambda state, _: state), self.state, KEY)
 
     def test_for_a_batched_cond_but_not_for_a_mask(self):
         go = jnp.array([True, False])

@@ -209,3 +209,12 @@ def test_a_subclass_may_mix_the_stored_masses_with_its_own():
     buffer = Buffer(2, sampler=HalfUniform())
     drawn = np.asarray(buffer.sample(filled(buffer, [0, 2]), KEY, 4096).data, int)
     assert_frequencies(drawn, np.array([3, 0, 5]) / 8, "HalfUniform")
+
+
+@pytest.mark.parametrize(("keep_stats", "chance"), [(False, 1 / 3), (True, 1e6 / (1e6 + 2))])
+def test_clear_resets_the_largest_priority_with_the_statistics(keep_stats, chance):
+    buffer = Buffer(3, sampler=Priority(1.0, eps=0.0))
+    state = buffer.update_priorities(buffer.add(buffer.init(0), 0), StepId([0], [0]), [1e6])
+    state = buffer.extend(buffer.clear(state, keep_stats=keep_stats), [1, 2])
+    state = buffer.update_priorities(state, StepId([0, 0], [1, 2]), [1.0, 1.0])
+    assert buffer.contents(buffer.add(state, 3)).probability[2] == pytest.approx(chance)

@@ -1,12 +1,27 @@
 """`Normalize` at its defaults, and where it meets `Hindsight`."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxreplay import Buffer, Hindsight, Normalize, Step, StepId, Steps, Transitions
+from jaxreplay import (
+    Buffer,
+    Frames,
+    Hindsight,
+    Normalize,
+    Offload,
+    StatefulBuffer,
+    Step,
+    StepId,
+    Steps,
+    Transitions,
+    datasets,
+    mix,
+)
 
 KEY = jax.random.key(0)
 GOALS = {"achieved_goal": 0.0, "desired_goal": 0.0, "other": 0.0}
@@ -85,3 +100,55 @@ def test_goals_that_are_skipped_need_no_one_scale():
     buffer = Buffer(5, view=Transitions(), normalize=normalize)
     data = buffer.sample(_walk(buffer), KEY, 1, view=FINAL).data
     assert data.obs["desired_goal"] == 5
+
+
+def test_buffers_with_equal_stats_read_a_raw_value_alike():
+    meter = Buffer(3, normalize=Normalize())
+    stats = meter.obs_stats(meter.extend(meter.init(Step(0.0)), Step([-1.0, 1.0, 3.0])))
+    online, offline = (Buffer(1, normalize=Normalize(stats=x)) for x in (stats, (1.0, 2.0)))
+    assert len({online, offline, pickle.loads(pickle.dumps(online))}) == 1
+    assert online != Buffer(1, normalize=Normalize(stats=(1.0, 3.0)))
+    states = [online.extend(online.init(Step(0.0)), Step([x, 2.0])) for x in (-50.0, 50.0)]
+    batch, _ = mix(online.sample(states[0], KEY, 2), offline.sample(states[1], KEY, 2))
+    assert batch.data.obs.tolist() == [0.5] * 4
+    merged, state = datasets.merge((online, states[0]), (offline, states[1]))
+    assert merged.normalize_obs(state, 5.0) == 2
+
+
+def test_stats_may_be_traced_and_are_copied():
+    def normalized(mean, std):
+        buffer = Buffer(1, normalize=Normalize(stats=(mean, std)))
+        return buffer.normalize_obs(buffer.init(Step(0.0)), 7.0)
+
+    assert jax.vmap(normalized)(jnp.array([1.0, 3.0]), jnp.array([2.0, 4.0])).tolist() == [3, 1]
+    option = Normalize(stats=(mean := np.zeros(2), [1.0, 2.0]))
+    mean += 1
+    buffer = Buffer(1, normalize=option)
+    assert buffer.normalize_obs(buffer.init(Step(np.zeros(2))), np.ones(2)).tolist() == [1, 0.5]
+
+
+def test_stats_may_be_like_the_stacks_of_the_env_beside_an_offloaded_leaf():
+    stats = {"x": [1.0, 2.0], "pixels": None}, {"x": [1.0, 4.0]}
+    buffer = Buffer(2, frames=Frames(2, stacked_input=True), normalize=Normalize(stats=stats))
+    step = Step({"x": np.float32([3, 10]), "pixels": np.ones((2, 3), np.uint8)})
+    replay = StatefulBuffer(buffer, step, offload=Offload("obs/pixels"))
+    replay.add(step)
+    assert replay.sample(1).data.obs["x"].tolist() == [[2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("stats", "message"),
+    [
+        (np.zeros(2), r"stats must be a pair \(mean, std\)"),
+        (({"x": [0, 0]}, {"y": [1, 1]}), r"stats\[1\]\['x'\] is no array.*skip"),
+        (
+            ({"x": 0}, {"x": [1, 1]}),
+            r"stats\[0\]\['x'\] has shape \(\), but obs\['x'\] is float32\[2\]",
+        ),
+        (({"x": [0, np.nan]}, {"x": [1, 1]}), r"stats\[0\]\['x'\].*finite"),
+        (({"x": [0, 0]}, {"x": [1, -1]}), r"stats\[1\]\['x'\].*at least 0"),
+    ],
+)
+def test_stats_that_do_not_fit_are_named(stats, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Buffer(2, normalize=Normalize(stats=stats)).init(Step({"x": np.zeros(2)}))

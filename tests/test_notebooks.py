@@ -52,6 +52,7 @@ def test_the_saved_outputs_are_those_of_one_clean_run(path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_the_install_cell_asks_for_what_the_notebook_imports(path):
     needs = re.compile("^EXTRAS, PACKAGES = (.*)$", re.MULTILINE)
     cell = install_cell(path)
@@ -88,6 +89,7 @@ def install(source=".."):
     exec(install_cell(NOTEBOOKS[0]).replace('SOURCE = ".."', f"SOURCE = {source!r}"), {})
 
 
+@pytest.mark.slow
 def test_the_install_cell_calls_pip_only_for_what_is_missing(monkeypatch, pip_calls):
     install()
     assert pip_calls == []
@@ -97,6 +99,7 @@ def test_the_install_cell_calls_pip_only_for_what_is_missing(monkeypatch, pip_ca
     assert pip_calls == [["gymnax>=1.0"]]
 
 
+@pytest.mark.slow
 def test_the_install_cell_takes_a_clone_a_wheel_or_a_url(monkeypatch, pip_calls, tmp_path):
     monkeypatch.setitem(sys.modules, "jaxreplay", None)
     wheel = tmp_path.resolve() / "jaxreplay.whl"
@@ -111,6 +114,7 @@ def test_the_install_cell_takes_a_clone_a_wheel_or_a_url(monkeypatch, pip_calls,
         assert pip_calls.pop() == [f"jaxreplay[plot] @ {wanted}", "flax", "gymnax>=1.0", "optax"]
 
 
+@pytest.mark.slow
 def test_outside_a_clone_the_install_cell_says_what_to_set(monkeypatch, pip_calls, tmp_path):
     monkeypatch.setitem(sys.modules, "jaxreplay", None)
     monkeypatch.chdir(tmp_path)
@@ -119,6 +123,7 @@ def test_outside_a_clone_the_install_cell_says_what_to_set(monkeypatch, pip_call
     assert pip_calls == []
 
 
+@pytest.mark.slow
 def test_the_gymnasium_notebook_resumes_after_a_stop(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     cells = code_cells(nbformat.read(*RUNNER["find"](["5"]), as_version=4))[1:]

@@ -233,7 +233,6 @@ def test_the_legend_explains_every_colour_and_counts_the_ends():
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_the_manuals_pictures_say_what_the_library_does_now(tmp_path):
     """Their words and numbers are compared, since pixels change with matplotlib's version."""
     folder = Path(__file__).parent.parent / "docs" / "images"

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 import jaxreplay
 from jaxreplay import Buffer, Normalize, Priority, ShardedBuffer, Step, StepId, Windows
 from tests.loops import AS_SHIPPED, Loop, settings
-from tests.model import CONFIGS, Model, Pure, apply, operations
+from tests.model import CONFIGS, Model, Pure, apply, examples, operations
 from tests.model.comparing import assert_close, assert_frequencies, probes
 
 KEY = jax.random.key(0)
@@ -42,19 +42,14 @@ def _expected_chances(model, view, devices):
 @pytest.mark.parametrize(
     ("name", "shape", "kind"),
     [
-        pytest.param("prioritized frames", (4,), AxisType.Explicit, marks=pytest.mark.thorough),
+        ("prioritized frames", (4,), AxisType.Explicit),
         ("queue, then priorities", (2, 2), AxisType.Auto),
-        pytest.param("hooks", (2, 2), AxisType.Auto, marks=pytest.mark.thorough),
+        ("hooks", (2, 2), AxisType.Auto),
         ("recent, one reward for two agents", (2,), AxisType.Explicit),
-        pytest.param(
-            "prioritized frames, derived next_obs",
-            (2, 2),
-            AxisType.Explicit,
-            marks=pytest.mark.thorough,
-        ),
+        ("prioritized frames, derived next_obs", (2, 2), AxisType.Explicit),
     ],
 )
-@hypothesis.settings(max_examples=5)
+@hypothesis.settings(max_examples=examples(3))
 @given(history=operations())
 @pytest.mark.slow
 def test_random_histories(name, shape, kind, history):

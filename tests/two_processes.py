@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay
+from jaxreplay._arrays import memory
 
 
 def main(address, folder, rank):
@@ -53,6 +54,13 @@ def main(address, folder, rank):
     assert (after.data == 10 * after.id.step + after.id.env).all()
     np.testing.assert_allclose(after.probability, after.data / (140 + 4 * after.id.env) / 4, 1e-6)
     assert buffer.size(state) == buffer.stats(state).size == 16
+
+    asked = []  # A device of another process cannot tell its memory.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "require", lambda device, *_: asked.append(device.process_index))
+        arrays = {"obs": np.arange(8), "episode_ends": [2, 4, 6, 8]}
+        loaded, state = jaxreplay.datasets.load(arrays, device=NamedSharding(mesh, P("data")))
+    assert set(asked) == {rank} and loaded.size(state) == 8
     jax.distributed.shutdown()
 
 

@@ -4,13 +4,15 @@ import contextlib
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def nbytes(tree: Any) -> int:
@@ -36,14 +38,26 @@ def require(device: jax.Device | None, needed: int, what: str, fix: str) -> None
 
 
 def _host_limit() -> int | None:
-    """The least of the machine's memory, and of the limits on this process and its container."""
+    """The least of the machine's memory, and of the limits on this process and its cgroups."""
     if sys.platform == "win32":
         return None
     import resource
 
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    for file in _CONTAINER_LIMITS:
+    for file in _cgroup_limits():
         with contextlib.suppress(OSError, ValueError):  # It is missing, or says "max".
-            limits.append(int(Path(file).read_text()))
+            limits.append(int(file.read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def _cgroup_limits() -> Iterator[Path]:
+    """The files that may limit the process's cgroup or one around it, in versions 2 and 1."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            if not controllers:
+                yield _CGROUPS / group / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUPS / "memory" / group / "memory.limit_in_bytes"

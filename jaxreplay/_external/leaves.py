@@ -16,7 +16,7 @@ from jaxreplay._executor import Executor
 from jaxreplay._external.references import Reference, computed_with, decode, is_reference
 from jaxreplay._schema import Leaf, Schema
 from jaxreplay._step import PyTree, Step, StepId
-from jaxreplay._store import Store
+from jaxreplay._store import Stacking, Store
 from jaxreplay._xla import is_key
 from jaxreplay.custom import MassSampler, Reader
 
@@ -139,18 +139,33 @@ class ExternalLeaves(abc.ABC):
     def _example_code(self, path: str, field: str, _: Any) -> Any:
         return jax.ShapeDtypeStruct(self.code_shape(path), np.uint32)
 
-    def _marker(self, path: str) -> Leaf:
-        """A frame's code. It has a unit axis for each of the frame's, if `Frames.axis` needs."""
-        leaf = self.leaves[path]
-        has_axes = leaf.is_stacked and self.layout.frames and self.layout.frames.option.axis
-        return Leaf((1,) * len(leaf.frame.shape) if has_axes else (), np.dtype(np.uint32))
+    def _stacking(self, path: str) -> Stacking | None:
+        frames = self.layout.frames
+        return frames.stacking if frames and self.leaves[path].is_stacked else None
+
+    def _frame_code(self, path: str) -> Leaf:
+        """A frame's code. Where a stack's axis is not simply in front, it has a frame's axes."""
+        shape: list[int] = []
+        if (stacking := self._stacking(path)) and (stacking.axis or stacking.channels):
+            shape = [1] * len(self.leaves[path].frame.shape)
+            if stacking.channels:
+                shape[stacking.axis] = stacking.channels
+        return Leaf(tuple(shape), np.dtype(np.uint32))
 
     def code_shape(self, path: str) -> tuple[int, ...]:
         """The shape of the codes for one step, which has a stack of them with `stacked_input`."""
-        frames = self.layout.frames
-        if frames and frames.option.stacked_input and self.leaves[path].is_stacked:
-            return self._marker(path).stacked(frames.option.axis, frames.width).shape
-        return self._marker(path).shape
+        width = self.layout.frames.width if self.layout.frames else 1
+        return self.as_codes(path, np.zeros(width, np.uint32)).shape
+
+    def as_codes(self, path: str, codes: np.ndarray) -> np.ndarray:
+        """Arranges the `[..., width]` codes of the frames that were added as the state's leaf."""
+        frames, stacking = self.layout.frames, self._stacking(path)
+        shape = self._frame_code(path).shape
+        if not (frames and frames.option.stacked_input):
+            stacking = None
+        codes = codes if stacking else codes[..., -1]
+        each = codes.reshape(codes.shape + (1,) * len(shape)) + np.zeros(shape, np.uint32)
+        return stacking.join(each, codes.ndim - 1) if stacking else each
 
     def values(self, step: Step) -> list[tuple[str, str, Any]]:
         """The path, the field and the value of each external leaf that `step` has."""
@@ -193,27 +208,29 @@ class ExternalLeaves(abc.ABC):
         self, path: str, codes: dict[int, np.ndarray], stacks: bool
     ) -> dict[int, Any]:
         """`obs` and `next_obs` share most frames, which are then decoded once."""
-        if any(code.dtype != np.uint32 for code in codes.values()):
-            raise computed_with(path)
-        frames = self.read(path, decode(np.concatenate([x.ravel() for x in codes.values()])))
+        found = {i: self._one_for_each_frame(path, code, stacks) for i, code in codes.items()}
+        frames = self.read(path, decode(np.concatenate([x.ravel() for x, _ in found.values()])))
         values = {}
-        for i, code in codes.items():
-            values[i] = self._arranged(path, frames[: code.size], code.shape, stacks)
+        for i, (code, stacking) in found.items():
+            own = frames[: code.size].reshape(code.shape + frames.shape[1:])
+            values[i] = stacking.join(own, code.ndim - 1) if stacking else own
             frames = frames[code.size :]
         return values
 
-    def _arranged(self, path: str, frames: np.ndarray, shape: Any, stacks: bool) -> np.ndarray:
-        """Gives `[N, ...]` frames the batch axes and the stack axis that their codes had."""
-        marker = self._marker(path)
-        axes = len(shape) - len(marker.shape)
-        option: Any = self.layout.frames and self.layout.frames.option
-        stack = marker.stacked(option.axis, option.stack) if marker.shape and stacks else None
-        if stack and shape[axes - 1 :] == stack.shape:
-            frames = frames.reshape(*shape[: axes - 1], option.stack, *frames.shape[1:])
-            return np.moveaxis(frames, axes - 1, axes - 1 + option.axis % len(stack.shape))
-        if shape[axes:] != marker.shape:
+    def _one_for_each_frame(
+        self, path: str, code: np.ndarray, stacks: bool
+    ) -> tuple[np.ndarray, Stacking | None]:
+        """Undoes `as_codes`. Also returns how to join the frames, if they are of a stack."""
+        one = self._frame_code(path)
+        stacking = self._stacking(path) if stacks and one.shape else None
+        stack = stacking.stack_of(one).shape if stacking else ()
+        if stacking and code.shape[-len(stack) :] == stack:
+            code = stacking.split(code, code.ndim - len(stack))
+        else:
+            stacking = None
+        if code.dtype != np.uint32 or code.shape[code.ndim - len(one.shape) :] != one.shape:
             raise computed_with(path)
-        return frames.reshape(*shape[:axes], *frames.shape[1:])
+        return code[(..., *[0] * len(one.shape))], stacking
 
     @functools.cached_property
     def _reader(self) -> ThreadPoolExecutor:

@@ -192,8 +192,7 @@ class OffloadedLeaves(ExternalLeaves):
                 codes |= {name: found[:, :, i] for i, name in enumerate(names)}
 
         def code_of(path: str, field: str, _: Any) -> np.ndarray:
-            one = self.code_shape(path)
-            return codes[field][..., -math.prod(one) :].reshape(leading + one)
+            return self.as_codes(path, codes[field].reshape(*leading, codes[field].shape[-1]))
 
         def write() -> None:
             with self.lock:
@@ -214,9 +213,7 @@ class OffloadedLeaves(ExternalLeaves):
             x = to_numpy(leaf)
             x = x.reshape(shape + x.shape[len(leading) :])
             if frames and frames.option.stacked_input and frames.stacked[position]:
-                stacks.append(
-                    np.moveaxis(x, 2 + frames.option.axis % (leaf.ndim - len(leading)), 2)
-                )
+                stacks.append(frames.stacking.split(x, 2))
             else:
                 stacks.append(x[:, :, None])
         return stacks

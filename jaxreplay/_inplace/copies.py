@@ -1,9 +1,11 @@
 """Finds the instructions that copy a store, whose arrays are identified by dtype and size."""
 
-from collections.abc import Set
+import re
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from jaxreplay._inplace.hlo import FREE, Array, Hlo, Instruction
+from jaxreplay._ops.op import OP_SCOPE
 from jaxreplay._xla import STORE_SCOPE
 
 _IN_PLACE = ("scatter", "dynamic-update-slice")
@@ -13,6 +15,8 @@ class Copy(NamedTuple):
     array: Array
     operation: str
     in_loop: bool
+    writer: str | None
+    """The buffer's method that writes to the copy, if the program shows it."""
 
 
 def stores(unoptimised: Hlo) -> set[Array]:
@@ -26,7 +30,7 @@ def stores(unoptimised: Hlo) -> set[Array]:
 
 
 def copies(program: Hlo, arrays: Set[Array]) -> list[Copy]:
-    """Returns every instruction that rebuilds one of `arrays`, except for constant fills."""
+    """Returns the instructions that rebuild one of `arrays`, in order, but no constant fill."""
     if all(arrays.isdisjoint(instruction.results) for instruction in program.walk()):
         raise ValueError(
             "No array of the store appears in the compiled program, so there is nothing to check. "
@@ -40,8 +44,19 @@ def copies(program: Hlo, arrays: Set[Array]) -> list[Copy]:
             # Outside loops, a broadcast gives each element of a `vmap` its own store.
             needed = producer.operation == "broadcast" and not in_loop
             if array in arrays and not (needed or _is_harmless(program, producer)):
-                found.append(Copy(array, producer.operation, in_loop))
+                writer = next(_writers(program, instruction, array), None)
+                found.append(Copy(array, producer.operation, in_loop, writer))
     return found
+
+
+def _writers(program: Hlo, source: Instruction, array: Array) -> Iterator[str]:
+    """Yields the ops that are the first to write to the `array` that `source` gives."""
+    for user in program.walk():
+        if array in user.results and any(operand is source for operand in user.operands):
+            if op := re.search(rf"{OP_SCOPE}(\w+)", user.attributes):
+                yield op[1].removesuffix("_by")  # To users, `trim_by` is `trim`.
+            elif user.operation in FREE:
+                yield from _writers(program, user, array)
 
 
 def _producers(program: Hlo, instruction: Instruction) -> list[tuple[Array, Instruction]]:

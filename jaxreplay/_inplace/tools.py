@@ -18,14 +18,15 @@ _MASK_FIX = (
     "unconditionally and give it the condition as mask=, and likewise write and update_priorities."
 )
 _ORDER_FIX = (
-    "Something reads the store and is not known to finish before it is written. Add before you "
-    "sample, or add to jaxreplay.after(state, batch), and keep no old state. If a cond updates "
-    "it, on a GPU, compile the outermost function with jaxreplay.jit."
+    "A read of the store is not known to finish before {call} writes it. Give that call "
+    "jaxreplay.after(state, *batches) as its state, with every batch that was sampled or read "
+    "since the last write, and keep no old state. If a cond updates the state, on a GPU, compile "
+    "the outermost function with jaxreplay.jit."
 )
 
 
 def after(state: State, *earlier: Any) -> State:
-    """Returns the same state, ordered after `earlier`, so that a loop may sample and then add.
+    """Returns the same state, ordered after `earlier`, so that a write may follow a sample.
 
     XLA copies the store unless it can see that a sample is finished before the next write begins.
 
@@ -137,7 +138,9 @@ def assert_in_place(
     elif any(copy.array in undonated and not copy.in_loop for copy in found):
         fix = _DONATE_FIX
     else:
-        fix = _ORDER_FIX
+        # A copy for one write makes XLA copy for the earlier writes too, so the last is the cause.
+        writers = [f"buffer.{copy.writer}" for copy in found if copy.writer]
+        fix = _ORDER_FIX.format(call=writers[-1] if writers else "the next add, write or update")
     nbytes = sum(copy.array.nbytes for copy in found)
     where = " inside a loop" if any(copy.in_loop for copy in found) else ""
     raise AssertionError(

@@ -26,11 +26,11 @@ def steps(layout: Layout, name: str, given: PyTree, mask: Any, leading: Shape) -
 
 
 def optional_mask(mask: Any, leading: Shape) -> Any:
-    return None if mask is None else cast_flag("mask", mask, leading)
+    return None if mask is None else one_or_each("mask", mask, leading)
 
 
 def row_mask(mask: Any, id: StepId) -> Any:
-    return np.ones(id.env.shape, bool) if mask is None else cast_flag("mask", mask, id.env.shape)
+    return np.ones(id.env.shape, bool) if mask is None else one_or_each("mask", mask, id.env.shape)
 
 
 def number_per_env(name: str, value: Any, envs: Shape, kinds: str) -> Any:
@@ -79,9 +79,11 @@ def scalar_leaf(layout: Layout, path: Any) -> tuple[str, int]:
     return known[path]
 
 
-def one_or_per_env(name: str, flag: Any, envs: Shape) -> Any:
-    per_env = isinstance(flag, Mapping) or leaf_of(name, flag).shape
-    return cast_flag(name, flag, envs if per_env else ()) | np.zeros(envs, bool)
+def one_or_each(name: str, flag: Any, shape: Shape) -> Any:
+    """A flag of this shape, or one that stands for all, as booleans of this shape."""
+    if not shape or isinstance(flag, Mapping) or leaf_of(name, flag).shape:
+        return cast_flag(name, flag, shape)
+    return cast_flag(name, flag, ()) | np.zeros(shape, bool)
 
 
 def length_of(layout: Layout, given: PyTree) -> int:

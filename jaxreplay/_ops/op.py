@@ -77,15 +77,19 @@ Split = int | Literal["as ids"] | None
 if their axis 0 divides evenly."""
 
 
+OP_SCOPE = "jaxreplay_op_"
+"""With an op's name, the `named_scope` by which `assert_in_place` says which call copies."""
+
+
 class Op:
     def __init__(
         self, body: Callable[..., Any], splits: tuple[Split, ...], out: Split, writes: bool
     ) -> None:
         def on_one_device(parts: Parts, state: State, *args: Any, **static: Any) -> Any:
-            return body(Call(parts, state), *args, **static)
+            return self.body(Call(parts, state), *args, **static)
 
         on_one_device.__name__ = body.__name__
-        self.body = body
+        self.body = jax.named_scope(OP_SCOPE + body.__name__)(body)
         self.splits = splits
         self.out = out
         self.writes = writes

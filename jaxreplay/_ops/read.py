@@ -14,7 +14,7 @@ from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import iota, locate, select, zero_unless
 from jaxreplay._ops.op import Call, op
 from jaxreplay._ops.sampling import BoundSampler
-from jaxreplay._options.normalize import normalized
+from jaxreplay._options.normalize import fixed_mean_and_std, normalized
 from jaxreplay._sample import Sample, map_ids
 from jaxreplay._schema import only_fields
 from jaxreplay._step import PyTree, StepId, valid_where
@@ -49,10 +49,11 @@ def _anchors(call: Call, rule: Rule, reading: Any = None) -> AnchorIndex:
 
 
 def _mean_and_std(call: Call) -> tuple[PyTree, PyTree]:
+    normalize: Any = call.parts.normalize
+    if normalize.stats is not None:
+        return fixed_mean_and_std(normalize, call.state.layout)
     total = call.sum if call.devices > 1 else None
-    return call.state.entries["normalize"].mean_and_std(
-        call.parts.normalize, call.state.layout, total
-    )
+    return call.state.entries["normalize"].mean_and_std(normalize, call.state.layout, total)
 
 
 class _Batch:

@@ -38,6 +38,9 @@ from jaxreplay.custom import Reader
 
 Named = dict[str, Any]
 
+PRIORITIES = ("priority", "initial_priority")
+_ROUNDING = 1e-5  # Another program or backend may round the same function's result otherwise.
+
 
 def counters_and_totals(parts: Parts, state: State) -> tuple[Named, Named]:
     """What is saved besides the steps: `[E, ...]` of each env, and `[1, ...]` of all together."""
@@ -54,7 +57,7 @@ def counters_and_totals(parts: Parts, state: State) -> tuple[Named, Named]:
         for sampler in parts.samplers:
             counters |= _named_state(sampler, BoundSampler(sampler, entries, anchors).state)
 
-    totals = {"writes": entries["writes"]} if "writes" in entries else {}
+    totals = {name: entries[name] for name in ("writes", "edited") if name in entries}
     if masses := entries.get("masses"):
         totals |= {"largest_priority": masses.largest, "ignored_priorities": masses.ignored}
     if statistics := entries.get("normalize"):
@@ -70,7 +73,7 @@ def _named_state(sampler: Any, state: Any) -> Named:
 
 
 @jax.jit
-def steps(state: State, id: StepId) -> Named:
+def steps(parts: Parts, state: State, id: StepId, first_env: Any) -> Named:
     """The recorded fields of steps, with their flags, returns, older frames and masses."""
     store = state.store
     schema = state.layout.schema
@@ -86,6 +89,11 @@ def steps(state: State, id: StepId) -> Named:
         anchors = AnchorIndex(store)
         age = anchors.age(id)
         found["priority"] = jnp.where(age >= 0, masses.of(anchors, id.env, age), -1)
+    if state.layout.masses_from_rows:
+        # It is not always the stored mass: an episode may have been ended after its step entered.
+        initial = _initial_masses(parts.samplers[-1], store, jax.tree.map(jnp.ravel, id), first_env)
+        initial = initial.reshape(age.shape).astype(jnp.float32)
+        found["initial_priority"] = jnp.where(age >= 0, initial, -1)
     return found
 
 
@@ -172,8 +180,8 @@ class Saved(NamedTuple):
     """Whether it was saved with this default view, and with options that keep the same anchors."""
     has_stacks: bool
     """Whether it has the older frames that `stacked_input` needs."""
-    masses: Callable[[bool], Iterator[tuple[StepId, np.ndarray, np.ndarray]]]
-    """Yields `[N]` ids, a mask and their masses: -1 where it has none, or if given `False`."""
+    priorities: Callable[[bool], Iterator[tuple[StepId, np.ndarray, Named]]]
+    """Yields `[N]` ids, a mask and their `PRIORITIES`: -1 where it has none, or given `False`."""
 
 
 def finish(parts: Parts, state: State, saved: Saved, first_env: int) -> State:
@@ -196,7 +204,7 @@ def finish(parts: Parts, state: State, saved: Saved, first_env: int) -> State:
     if "normalize" in state.entries:
         state = state.replace(normalize=_restore_statistics(state, saved.totals))
     if "masses" in state.entries:
-        state = state.replace(masses=_restore_masses(parts.samplers[-1], state, saved, first_env))
+        state = _restore_masses(parts.samplers[-1], state, saved, first_env)
     for sampler in parts.samplers:
         state = state.replace(**_restore_sampler(sampler, state, saved))
     return state
@@ -228,7 +236,9 @@ def _restore_statistics(state: State, totals: Named) -> ObsStatistics:
     return ObsStatistics(moments, ignored.sum(keepdims=True, dtype=jnp.uint32))
 
 
-def _restore_masses(sampler: Any, state: State, saved: Saved, first_env: int) -> Masses:
+def _restore_masses(sampler: Any, state: State, saved: Saved, first_env: int) -> State:
+    """Anchors keep their saved masses, unless those came from another function of the step."""
+
     def rescaled(mass: np.ndarray) -> np.ndarray:
         if not (usable and saved.exponent) or saved.exponent == sampler.exponent:
             return mass
@@ -248,21 +258,24 @@ def _restore_masses(sampler: Any, state: State, saved: Saved, first_env: int) ->
         masses = Masses(masses.tree, jnp.asarray(largest), jnp.asarray(ignored))
     default = np.float32(masses.largest[0])
     store = state.store
-    for id, mask, mass in saved.masses(usable):
-        missing = np.asarray(_is_anchor(store, id)) & mask & (mass < 0)
-        masses = _assign(
-            masses,
-            store,
-            id,
-            np.where(missing, default, rescaled(mass)),
-            missing | (mask & (mass >= 0)),
-        )
-        if missing.any() and store.layout.masses_from_rows:
-            masses = _assign(
-                masses, store, id, _initial_masses(sampler, store, id, first_env), missing
-            )
+    edited = usable and bool(saved.largest.get("edited", True))  # Older saves do not say.
+    for id, mask, found in saved.priorities(usable):
+        is_anchor = np.asarray(_is_anchor(store, id)) & mask
+        is_new = is_anchor & (found["priority"] < 0)
+        initial = None
+        if store.layout.masses_from_rows and (is_new.any() or not edited):
+            initial = np.asarray(_initial_masses(sampler, store, id, first_env))
+            if usable and not edited:
+                was = rescaled(found["initial_priority"])
+                is_new |= is_anchor & ~np.isclose(initial, was, _ROUNDING, 0, equal_nan=True)
+        mass = np.where(is_new, default, rescaled(found["priority"]))
+        masses = _assign(masses, store, id, mass, is_anchor)
+        if initial is not None and is_new.any():
+            masses = _assign(masses, store, id, initial, is_new)
         jax.block_until_ready(masses)
-    return masses
+    if "edited" in state.entries:
+        state = state.replace(edited=jnp.full(1, edited))
+    return state.replace(masses=masses)
 
 
 _is_anchor = jax.jit(lambda store, id: AnchorIndex(store).age(id) >= 0)

@@ -146,7 +146,7 @@ def tally(call: Call) -> dict[str, Any]:
 
 def summarize(tallies: dict[str, Any], nbytes: int) -> Stats:
     if isinstance(tallies["size"], jax.core.Tracer):
-        fix = "Call it outside jit, or use size and episode_stats."
+        fix = "Call it on one state outside jit and vmap, or use size and episode_stats."
         raise TypeError(f"stats gives Python values, so it runs on the host only. {fix}")
     tallies = jax.device_get(tallies)
     stored = tallies.pop("stored")

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._arrays import memory, sum_tree
-from jaxreplay._arrays.indexing import bisect, count, iota, running_sum
+from jaxreplay._arrays.indexing import count, iota, running_sum
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._ops.op import Call, Op, Parts, op
 from jaxreplay._ops.sampling import BoundSampler, initial_masses
@@ -29,13 +29,17 @@ from jaxreplay.custom import MassSampler, Reader
 
 # `extend` writes blocks of about this size, which bounds its scratch memory.
 _BLOCK_BYTES = 2**21
+# `trim_by` reads about this many steps at a time, and at least a few of each env.
+_TRIM_BLOCK = 256
 
 
 def initial_entries(parts: Parts, store: Store) -> dict[str, Any]:
     """The entries of a new state beside its store; see `State.entries`."""
     layout = store.layout
     entries: dict[str, Any] = {"writes": jnp.zeros(1, jnp.uint32)} if layout.schema.plain else {}
-    if parts.normalize:
+    if layout.masses_from_rows:
+        entries["edited"] = jnp.zeros(1, bool)
+    if parts.normalize and parts.normalize.stats is None:
         entries["normalize"] = ObsStatistics.zeros(layout)
     if isinstance(parts.samplers[-1], MassSampler):
         entries["masses"] = Masses.zeros(layout.ranks.slots)
@@ -47,7 +51,8 @@ def initial_entries(parts: Parts, store: Store) -> dict[str, Any]:
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def empty(layout: Layout, parts: Parts) -> State:
     store = Store.zeros(layout)
-    return from_arrays(layout, {layout.key: initial_entries(parts, store)}).replace(store)
+    entries = initial_entries(parts, store) | {"signature": jnp.zeros(layout.signature, jnp.uint8)}
+    return from_arrays(layout, {layout.key: entries}).replace(store)
 
 
 def _run_hooks(parts: Parts, store: Store, episode: Array) -> Store:
@@ -209,15 +214,23 @@ def trim(call: Call, last: Array) -> State:
 
 @op(0, writes=True)
 def trim_by(call: Call, at_least: Array, *, field: str, leaf: int) -> State:
+    """Scans from each env's oldest step, since the leaf may rise and fall, as with late actors."""
     store = call.state.store
     at_least = store.layout.with_env_axis(at_least)
+    num_envs = len(store.size)
+    block = max(_TRIM_BLOCK // num_envs, 4)
+    offset = iota((block, num_envs))
 
-    def is_kept(ago: Array) -> Array:
+    def evict_block(scan: tuple[Array, Array]) -> tuple[Array, Array]:
+        ago = scan[0][None] - offset
         data = Reader(store).at(store.ago(ago), [field], raw=True).data
         value = jax.tree.leaves(data if store.layout.schema.plain else getattr(data, field))[leaf]
-        return (ago <= store.size) & ~_is_below(value, at_least)
+        is_stale = (ago > 0) & _is_below(value, at_least[None])
+        evicted = jnp.where(is_stale, block, offset).min(0)
+        return scan[0] - evicted, (evicted == block).any()
 
-    return _keep_newest(call, bisect(is_kept, store.size.shape, store.layout.ring.capacity))
+    start = vary_like((store.size, jnp.ones((), bool)), at_least)
+    return _keep_newest(call, lax.while_loop(lambda scan: scan[1], evict_block, start)[0])
 
 
 def _is_below(value: Array, limit: Array) -> Array:
@@ -246,10 +259,14 @@ def clear(call: Call, *, keep_stats: bool) -> State:
     store = update_spans(state.store.keep_newest(jnp.zeros_like(state.store.size)))
     if not keep_stats:
         store = store.replace(progress=store.progress.without_stats())
-        if call.parts.normalize:
+        if "normalize" in state.entries:
             state = state.replace(normalize=ObsStatistics.zeros(store.layout))
     if masses := state.entries.get("masses"):  # Faster than visiting each anchor, as `trim` does.
-        state = state.replace(masses=masses._replace(tree=sum_tree.zeros(store.layout.ranks.slots)))
+        tree, largest, _ = Masses.zeros(store.layout.ranks.slots)
+        masses = Masses(tree, masses.largest if keep_stats else largest, masses.ignored)
+        state = state.replace(masses=masses)
+    if "edited" in state.entries:
+        state = state.replace(edited=jnp.zeros(1, bool))
     for sampler in call.parts.samplers:
         state = state.replace(
             **BoundSampler(sampler, state.entries, AnchorIndex(store)).after_clear()
@@ -268,7 +285,7 @@ def write(call: Call, id: StepId, mask: Array, values: dict[str, Any]) -> State:
         is_last = jnp.ones_like(mask).at[order[:-1]].set(slot[:-1] != slot[1:], unique_indices=True)
         return state.replace(store.overwrite(id, (mask & is_last).reshape(id.env.shape), values))
 
-    state = call.routed_write(local, call.state, id, mask, values)
+    state = _with_edited(call.routed_write(local, call.state, id, mask, values), mask)
     return state.replace(writes=state.entries["writes"] + 1) if state.layout.schema.plain else state
 
 
@@ -283,7 +300,14 @@ def update_priorities(call: Call, anchor: StepId, mask: Array, values: Array) ->
         return masses.assign(AnchorIndex(call.state.store), anchor, mass, mask)
 
     masses = call.routed_write(local, call.state.entries["masses"], anchor, mask, values)
-    return call.state.replace(masses=masses._replace(largest=call.max(masses.largest)))
+    masses = masses._replace(largest=call.max(masses.largest))
+    return _with_edited(call.state.replace(masses=masses), mask)
+
+
+def _with_edited(state: State, mask: Array) -> State:
+    if "edited" not in state.entries:
+        return state
+    return state.replace(edited=state.entries["edited"] | mask.any())
 
 
 @op(writes=True)

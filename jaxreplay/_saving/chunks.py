@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxreplay._external.offload import OffloadedLeaves
 from jaxreplay._external.references import is_reference
 from jaxreplay._ops import snapshot
+from jaxreplay._ops.op import Parts
 from jaxreplay._saving import description
 from jaxreplay._saving.storage import require
 from jaxreplay._state import State
@@ -173,8 +174,10 @@ def with_progress_bar(chunks: list[T], label: str, progress: bool) -> Iterable[T
 class Source(NamedTuple):
     """The steps of one shard: a state, and the leaves that are kept outside it."""
 
+    parts: Parts
     state: State
-    external: OffloadedLeaves | None = None
+    external: OffloadedLeaves | None
+    first_env: int
 
     @property
     def layout(self) -> Layout:
@@ -182,7 +185,7 @@ class Source(NamedTuple):
 
     def leaves(self, id: StepId, mask: Any) -> dict[str, Any]:
         """The tensors of the steps in `mask`. Other rows have any values."""
-        found = snapshot.steps(self.state, id)
+        found = snapshot.steps(self.parts, self.state, id, self.first_env)
         if self.external:
             masked = functools.partial(_only_in, mask)
             found = jax.tree.map(masked, found, is_leaf=is_reference)
@@ -204,15 +207,16 @@ def _only_in(mask: np.ndarray, node: Any) -> Any:
     return jax.tree.map(lambda code: (np.asarray(code).T * mask.T).T, node)
 
 
-def fetch(source: Source, first_env: int, chunk: Chunk, length: int, mask: Any = True) -> Tensors:
-    """Copies `chunk`, of at most `length` steps per env, from a shard starting at `first_env`.
+def fetch(source: Source, chunk: Chunk, length: int, mask: Any = True) -> Tensors:
+    """Copies `chunk`, of at most `length` steps per env, to the host.
 
     `mask` says which of its rows are stored, if not all are.
     """
     env, number = chunk.ids
     padding = (0, length * len(chunk.count) - len(env))  # A fixed shape compiles once.
     id = StepId(
-        np.pad(env - first_env, padding).astype(np.int32), np.pad(number, padding).astype(np.uint32)
+        np.pad(env - source.first_env, padding).astype(np.int32),
+        np.pad(number, padding).astype(np.uint32),
     )
     leaves = source.leaves(id, np.pad(np.broadcast_to(mask, env.shape), padding))
     return {name: description.to_tensor(x)[: len(env)] for name, x in leaves.items()}
@@ -222,17 +226,13 @@ def fingerprint(source: Source, chunk: Chunk, length: int) -> Callable[[], dict[
     """Starts hashing `chunk` on the device. The returned function waits for 64 bits per tensor."""
     t, env = np.indices((length, len(chunk.count)), np.int32)
     rows = StepId(env, (chunk.start + t).astype(np.uint32)), t < chunk.count
-    sums = (
-        _hash(source.leaves(*rows), rows[1])
-        if source.external
-        else _hash_steps(source.state, *rows)
-    )
+    sums = _hash(source.leaves(*rows), rows[1]) if source.external else _hash_steps(source, *rows)
     return lambda: {name: "{:08x}{:08x}".format(*x) for name, x in jax.device_get(sums).items()}
 
 
 @jax.jit
-def _hash_steps(state: State, id: StepId, mask: Array) -> dict[str, Array]:
-    return _hash(Source(state).leaves(id, mask), mask)
+def _hash_steps(source: Source, id: StepId, mask: Array) -> dict[str, Array]:
+    return _hash(source.leaves(id, mask), mask)
 
 
 @jax.jit

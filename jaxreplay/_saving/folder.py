@@ -17,7 +17,7 @@ from jaxreplay._saving.chunks import Chunk, Tensors
 from jaxreplay._saving.storage import Disk, require, storage_at
 
 FORMAT = "jaxreplay"
-VERSION = 3
+VERSION = 4
 MANIFEST = "manifest.json"
 BACKUP = "manifest.backup.json"  # At a URL, the previous manifest while it is being overwritten.
 _SAVE_FILE = re.compile(

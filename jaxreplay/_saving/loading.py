@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +25,7 @@ from jaxreplay._sharded import ShardedBuffer
 from jaxreplay._state import State
 from jaxreplay._step import PyTree, Step, StepId
 from jaxreplay._store import Layout, stacked_schema
+from jaxreplay._warnings import warn
 
 _ATTEMPTS = 20
 
@@ -88,7 +88,7 @@ def load_with_notes(
         try:
             outside = external.emptied() if external else None
             state = _load_state(saved, executor, given, progress, outside)
-            found.append((Source(state, outside), saved.manifest["notes"]))
+            found.append((Source(executor.spec.parts, state, outside, 0), saved.manifest["notes"]))
         except FileNotFoundError:
             if folder.has_manifest(saved.manifest):
                 raise
@@ -134,10 +134,9 @@ def _load_state(
             f"The save in {path} has {num_envs} envs. Use Buffer(num_envs={num_envs})."
         )
     if frames and frames.stacked_input and not (frames.pad or _has_stacks(saved, layout)):
-        warnings.warn(
+        warn(
             f"The save in {path} has single frames, and not the stacks that opened its episodes. "
-            "Each is taken to continue the stack before it, unless next_obs shows a reset.",
-            stacklevel=5,
+            "Each is taken to continue the stack before it, unless next_obs shows a reset."
         )
     return shards.join(
         executor, functools.partial(_load_shard, saved, executor, layout, progress, external)
@@ -186,16 +185,16 @@ def _load_shard(
         state = snapshot.append(spec.parts, state, block, count)
         jax.block_until_ready(state)  # Otherwise queued blocks would accumulate in memory.
 
-    def masses(from_save: bool) -> Iterator[tuple[StepId, np.ndarray, np.ndarray]]:
+    def priorities(from_save: bool) -> Iterator[tuple[StepId, np.ndarray, Tensors]]:
         t, env = np.indices((length, ring.num_envs), np.int32)
         for chunk in wanted:
-            mass = np.full(t.shape, -1, np.float32)
+            block = {"priority": np.full(t.shape, -1, np.float32)}
             if from_save:
-                mass = _read_block(saved, "priorities", chunk)["priority"]
+                block = _read_block(saved, "priorities", chunk)
             if saved.manifest["version"] < 3:  # It has 0 for steps that are not anchors.
-                mass = np.where(mass > 0, mass, np.float32(-1))
+                block["priority"][block["priority"] <= 0] = -1
             id = StepId(env, (chunk.start + t).astype(np.uint32))
-            yield jax.tree.map(np.ravel, (id, t < chunk.count, mass))
+            yield jax.tree.map(np.ravel, (id, t < chunk.count, block))
 
     # Each shard restores its own totals. If the number of shards differs, the first gets them all.
     totals = saved.gathered("all/")
@@ -206,7 +205,7 @@ def _load_shard(
         totals = {name: np.zeros_like(x) for name, x in totals.items()}
     same_anchors = saved.manifest.get("anchors") == shards.anchors_of(spec)
     about = saved.manifest["alpha"], same_anchors, _has_stacks(saved, layout)
-    rest = snapshot.Saved(counters, totals, largest, *about, masses)
+    rest = snapshot.Saved(counters, totals, largest, *about, priorities)
     return snapshot.finish(spec.parts, state, rest, envs.start)
 
 

@@ -15,7 +15,6 @@ from jaxreplay._buffer import Buffer
 from jaxreplay._external.offload import OffloadedLeaves
 from jaxreplay._methods import executor_of
 from jaxreplay._ops import snapshot
-from jaxreplay._ops.op import Parts
 from jaxreplay._saving import chunks, description, shards
 from jaxreplay._saving.chunks import Chunk, Source, Tensors
 from jaxreplay._saving.folder import FORMAT, VERSION, Checkpoint, Draft, Entry, Folder, checksum
@@ -83,7 +82,7 @@ def save_with_notes(
     executor = executor_of(buffer)
     spec = executor.spec
     is_leader = shards.is_leader(executor)
-    executor.layout_of(state)
+    executor.layout_of(state, on_host=True)
     layout = (external or state).layout
     folder = Folder(path)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
@@ -112,7 +111,8 @@ def save_with_notes(
             folder.storage.create()
         previous.open(layout.schema, manifest["num_envs"])
         for position, shard in shards.split(executor, state).items():
-            writers.append(_ShardWriter(spec.parts, Source(shard, external), position, previous))
+            source = Source(spec.parts, shard, external, position * layout.ring.num_envs)
+            writers.append(_ShardWriter(source, previous))
         return [writer.compare() for writer in writers]
 
     def write() -> list[Entry]:
@@ -257,14 +257,14 @@ class PreviousSave:
 class _ShardWriter:
     """Divides one shard into chunks, and writes those that the previous save lacks."""
 
-    def __init__(self, parts: Parts, source: Source, position: int, previous: PreviousSave) -> None:
+    def __init__(self, source: Source, previous: PreviousSave) -> None:
         self._source = source
         self._previous = previous
         self._length = chunks.chunk_length(source.layout, bool(source.external))
-        self._counters, self._totals = snapshot.counters_and_totals(parts, source.state)
+        self._counters, self._totals = snapshot.counters_and_totals(source.parts, source.state)
         added = self._counters["added"]
         first = added - self._counters["size"]
-        self._envs = envs = range(position * len(added), (position + 1) * len(added))
+        self._envs = envs = range(source.first_env, source.first_env + len(added))
         self._stored = Chunk(envs.start, first, added - first)
         self._lag = chunks.choose_lag(first, added, previous.lag(envs), self._length)
         self._chunks = chunks.split_steps(envs.start, first, added, self._lag, self._length)
@@ -281,7 +281,7 @@ class _ShardWriter:
         hashes = {chunk.ids_hash for chunk in self._chunks.values()}
         compared = any(self._previous.file("steps", ids_hash) for ids_hash in hashes)
         for old, shared, length in self._previous.overlaps(self._stored, skip=hashes):
-            new = chunks.fetch(self._source, self._envs.start, shared, length)
+            new = chunks.fetch(self._source, shared, length)
             rows = old.rows(*shared.ids)
             found = rows >= 0
             compared |= bool(found.any())
@@ -333,7 +333,7 @@ class _ShardWriter:
         )
         back = history - np.arange(history + 1)
         has_frames = (back > 0) & (back <= self._counters["earlier"][:, None])
-        found = chunks.fetch(self._source, stored.first_env, steps, history + 1, has_frames.ravel())
+        found = chunks.fetch(self._source, steps, history + 1, has_frames.ravel())
         found = {name: x.reshape(-1, history + 1, *x.shape[1:]) for name, x in found.items()}
         timestep = np.where(
             stored.count, found["timestep"][:, -1], self._counters["open_timestep"] + 1
@@ -348,7 +348,7 @@ class _ShardWriter:
         return tensors
 
     def _fetch(self, chunk: Chunk) -> dict[str, Tensors]:
-        return _by_kind(chunks.fetch(self._source, self._envs.start, chunk, self._length))
+        return _by_kind(chunks.fetch(self._source, chunk, self._length))
 
     def _unchanged(self, kind: str, chunk: Chunk, fingerprints: dict[str, str]) -> Entry | None:
         """Returns the previous save's file for `chunk`, if it has the same values."""
@@ -362,5 +362,5 @@ class _ShardWriter:
 
 def _by_kind(named: dict[str, T]) -> dict[str, dict[str, T]]:
     """Separates the priorities, which change often, so that the steps' file can be reused."""
-    kinds = {"priorities": {"priority": named.pop("priority")}} if "priority" in named else {}
-    return kinds | {"steps": named}
+    priorities = {name: named.pop(name) for name in snapshot.PRIORITIES if name in named}
+    return ({"priorities": priorities} if priorities else {}) | {"steps": named}

@@ -33,11 +33,6 @@ class Leaf:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def stacked(self, axis: int, size: Any) -> "Leaf":
-        """With a new axis of `size`."""
-        axis %= len(self.shape) + 1
-        return Leaf((*self.shape[:axis], size, *self.shape[axis:]), self.dtype)
-
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 

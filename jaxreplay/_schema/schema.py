@@ -109,6 +109,12 @@ class Field:
             given[i] = cast(name + self.suffixes[i], x, leading, self.leaves[i])
         return [given.get(i) for i in range(len(self.leaves))]
 
+    def find(self, tree: PyTree, position: int) -> Any:
+        """What `tree` has at the path of one leaf, or `None`. Its other parts may be anything."""
+        for name in _names(self.paths[position]):
+            tree = _children(tree)[0].get(name)
+        return tree
+
     def _match(self, name: str, tree: PyTree) -> dict[int, Any]:
         known = {_names(path): i for i, path in enumerate(self.paths)}
         found = jax.tree.leaves_with_path(
@@ -241,9 +247,10 @@ class Schema:
         for name in names:
             needs = f"{user} needs {name}, but the example given to init is"
             if self.plain:
+                fields = ", ".join(f"{field}=..." for field in dict.fromkeys(("obs", *names)))
                 raise ValueError(
                     f"{needs} a plain item, whose keys mean nothing to the buffer. Give init and "
-                    f"add a Step instead: Step(obs=..., {name}=...)."
+                    f"add a Step instead, such as Step({fields}, terminated=...)."
                 )
             if name not in self.fields:
                 raise ValueError(f"{needs} a Step without it. Record it: Step(..., {name}=...).")

@@ -98,7 +98,7 @@ class Adds:
     def end_episodes(self, mask: Any, terminated: Any, env_ids: Any) -> None:
         envs = self._envs(env_ids)
         shape = self._env_shape if envs is None else envs.shape
-        terminated = inputs.one_or_per_env("terminated", terminated, shape)
+        terminated = inputs.one_or_each("terminated", terminated, shape)
         terminated, mask, envs = self._widened(
             terminated, inputs.optional_mask(mask, shape), envs, 0
         )

@@ -205,13 +205,13 @@ class StatefulBuffer:
     @state.setter
     def state(self, state: State) -> None:
         self._refuse_if_external("Assigning to state", "Use save and load.")
-        self._runner.mutate(self._replace_state, Source(state), None, flush=False)
+        self._runner.mutate(self._replace_state, Source(None, state, None, 0), None, flush=False)
         self._saves |= known_saves(self.buffer)
 
     def _replace_state(self, runner: Runner, _: State, source: Source, notes: Any) -> None:
         """`notes` are those of a save, or `None` for a state that was assigned."""
         state = source.state
-        if runner.executor.layout_of(state) != runner.layout:
+        if runner.executor.layout_of(state, on_host=True) != runner.layout:
             theirs = description.describe(state.layout.given)
             leaf = description.difference(theirs, runner.layout.given, "the state")
             raise ValueError(

@@ -54,7 +54,7 @@ class Runner(Methods):
     ) -> None:
         self._executor = self.executor = executor
         self.external = external
-        self.layout = executor.layout_of(state)
+        self.layout = executor.layout_of(state, on_host=True)
         self.device = device or jnp.asarray(state.counters).device
         self.set_state(jax.device_put(state, self.device))
         self.device_set = self.state.counters.devices()

@@ -9,10 +9,12 @@ from jaxreplay._store.frames import (
     history_of,
     single_frame_schema,
     stacked_schema,
+    stacking_of,
 )
 from jaxreplay._store.layout import REVISION, Layout
 from jaxreplay._store.masses import LARGEST_MASS, SMALLEST_MASS, Masses
 from jaxreplay._store.ring import Cursor, Ring
 from jaxreplay._store.rule import WHOLE_EPISODES, Rule
+from jaxreplay._store.stacking import Stacking
 from jaxreplay._store.store import CONTINUES, Store, flags_of
 from jaxreplay._store.table import BackingArrays, Columns

@@ -31,6 +31,7 @@ from jaxreplay._schema import Field, Leaf, Schema
 from jaxreplay._step import PyTree, Step, StepId, around
 from jaxreplay._store.bits import flat_bits, same_bits
 from jaxreplay._store.ring import Cursor, Ring
+from jaxreplay._store.stacking import Stacking
 from jaxreplay._store.table import WORD_FIELD, BackingArrays, Columns, Table
 from jaxreplay._xla import as_bits, from_bits, shortcut
 
@@ -52,6 +53,8 @@ class Frames(Config):
             whatever `pad` is.
         only: Paths inside `obs`, such as `"pixels"`, of the leaves that are stacked, or that the
             env stacks. The others are those of the step itself, and are still stored once.
+        channels: With `stacked_input`, the env joins its frames along their own `axis`, where each
+            has this many channels: `[H, W, 12]` is 4 frames with `channels=3`.
 
     Examples:
         >>> from jaxreplay import Buffer, StepId
@@ -67,10 +70,11 @@ class Frames(Config):
     axis: int = 0
     stacked_input: bool = False
     only: tuple[str, ...] | None = None
+    channels: int | None = None
 
     def __post_init__(self) -> None:
         _arguments.choice("pad", self.pad, ("repeat", "zero", None))
-        self._validate(_arguments.integer, "stack")
+        self._validate(_arguments.integer, "stack", "channels")
         self._validate(_arguments.integer, "axis", minimum=-32)
         self._validate(_arguments.boolean, "stacked_input")
         self._validate(_arguments.several, "only", kind=str, example='"pixels"')
@@ -80,6 +84,12 @@ class Frames(Config):
             self.stacked_input or self.axis or self.pad != "repeat" or self.only
         ):
             raise ValueError("pad, axis, stacked_input and only describe a stack. Give stack too.")
+        if self.channels and not self.stacked_input:
+            raise ValueError("channels describes the env's stacks. Give stacked_input=True too.")
+
+
+def stacking_of(frames: Frames) -> Stacking:
+    return Stacking(frames.stack or 1, frames.axis, frames.channels)
 
 
 def _stacked_leaves(frames: Frames, obs: Field) -> list[bool]:
@@ -95,22 +105,27 @@ def single_frame_schema(frames: Frames, given: Schema) -> Schema:
     """What is stored of the steps that the user gives."""
     given.require("Frames", "obs")
     obs = given.fields["obs"]
-    leaves = []
-    for suffix, leaf, is_stacked in zip(
-        obs.suffixes, obs.leaves, _stacked_leaves(frames, obs), strict=True
-    ):
-        shape = list(leaf.shape)
-        ndim = len(shape) + (not frames.stacked_input)
-        fits = -ndim <= frames.axis < ndim
-        if is_stacked and (
-            not fits or (frames.stacked_input and shape.pop(frames.axis) != frames.stack)
-        ):
-            raise ValueError(
-                f"example.obs{suffix} is {leaf}, which does not fit {frames!r}. Set axis "
-                "and stack to the position and size of the stack's axis, or leave it out of only."
-            )
-        leaves.append(Leaf(tuple(shape), leaf.dtype))
-    return given.with_obs(leaves)
+    leaves = zip(obs.suffixes, obs.leaves, _stacked_leaves(frames, obs), strict=True)
+    return given.with_obs([_frame(frames, at, x) if stacked else x for at, x, stacked in leaves])
+
+
+def _frame(frames: Frames, suffix: str, given: Leaf) -> Leaf:
+    """One frame of the leaf of `obs` at `suffix`."""
+    ndim = len(given.shape) + (not frames.stacked_input)
+    fix = "Set axis to the position of the stack's axis, or leave this leaf out of only."
+    if -ndim <= frames.axis < ndim:
+        stacking = stacking_of(frames)
+        if frame := stacking.frame_of(given) if frames.stacked_input else given:
+            return frame
+        size = given.shape[frames.axis]
+        channels, rest = divmod(size, stacking.size)
+        fix = f"Its axis {frames.axis} has size {size}. " + (
+            f"If that is {stacking.size} frames of {channels} channels, give channels={channels}."
+            if channels and not rest
+            else "Set axis to where the frames lie, stack to their number and channels to the size "
+            "of each there, or leave this leaf out of only."
+        )
+    raise ValueError(f"example.obs{suffix} is {given}, which does not fit {frames!r}. {fix}")
 
 
 def stacked_schema(frames: Frames | None, stored: Schema) -> Schema:
@@ -120,7 +135,7 @@ def stacked_schema(frames: Frames | None, stored: Schema) -> Schema:
     stored.require("Frames", "obs")
     obs = stored.fields["obs"]
     pairs = zip(obs.leaves, _stacked_leaves(frames, obs), strict=True)
-    return stored.with_obs([x.stacked(frames.axis, frames.stack) if s else x for x, s in pairs])
+    return stored.with_obs([stacking_of(frames).stack_of(x) if s else x for x, s in pairs])
 
 
 class FrameCounters(NamedTuple):
@@ -149,6 +164,10 @@ class FrameLayout:
     @property
     def has_ring(self) -> bool:
         return self.has_next_obs or self.option.stacked_input
+
+    @property
+    def stacking(self) -> Stacking:
+        return stacking_of(self.option)
 
     @functools.cached_property
     def stacked(self) -> list[bool]:
@@ -221,14 +240,11 @@ class FrameLayout:
 
         if not self.option.stacked_input:
             return jax.tree.map(repeated, obs)
-        return self._map(lambda x: jnp.moveaxis(x, self._stack_axis(axes), axes), repeated, obs)
+        return self._map(lambda x: self.stacking.split(x, axes), repeated, obs)
 
     def from_stacks(self, stacks: PyTree, axes: int) -> PyTree:
         newest = functools.partial(_frame_at, index=-1, axes=axes)
-        return self._map(lambda x: jnp.moveaxis(x, axes, self._stack_axis(axes)), newest, stacks)
-
-    def _stack_axis(self, axes: int) -> int:
-        return self.option.axis + (axes if self.option.axis >= 0 else 0)
+        return self._map(lambda x: self.stacking.join(x, axes), newest, stacks)
 
     def newest(self, obs: PyTree) -> PyTree:
         """The newest frame of `[T, E]` observations as they are added."""

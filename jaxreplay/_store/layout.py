@@ -17,7 +17,7 @@ from jaxreplay._store.ring import Ring
 from jaxreplay._store.rule import Rule, has_gaps, rule_key
 from jaxreplay._store.table import WORD_FIELD, Table
 
-REVISION = 4
+REVISION = 5
 """Raise it with any change to what the arrays of a state mean."""
 
 
@@ -67,9 +67,22 @@ class Layout:
             "frames": self.frames and (self.frames.history, self.frames.width, self.frames.stacked),
             "lookahead": self.lookahead,
             "other_arrays": self.other_arrays,
+            "masses_from_rows": self.masses_from_rows,
         }
         digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         return f"jaxreplay_layout_{REVISION}_{digest[:12]}"
+
+    @property
+    def signature(self) -> tuple[int, ...]:
+        """The shape of an array of 210 bytes that spells out the last 16 bits of `key`.
+
+        Checkpointers that store no names, such as Equinox's, compare only shapes and dtypes. An
+        array of size 0 could have any shape, but Orbax does not save those.
+        """
+        shape = [1] * 16
+        for digit, prime in zip(self.key[-4:], (2, 3, 5, 7), strict=True):
+            shape[int(digit, 16)] *= prime
+        return 1, *shape
 
     @property
     def capacity(self) -> int:

@@ -69,7 +69,9 @@ def check_memory(buffer: Buffer, columns: Step, length: int, device: Device) -> 
     if buffer.frames is not None and buffer.frames.stacked_input:
         nbytes //= buffer.frames.stack or 1
     axis = mesh_axis(device)
-    one = min(device.device_set, key=lambda x: x.id) if axis else device or _default_device()
+    one = device or _default_device()
+    if axis:  # Only this process's own devices can tell their memory.
+        one = min(device.addressable_devices, key=lambda x: x.id)
     what = f"The dataset declares {length:,} steps, or {nbytes / 1e9:,.1f} GB. Its store"
     memory.require(one, nbytes // (device.mesh.shape[axis] if axis else 1), what, _TOO_LARGE)
     num_envs = buffer.num_envs or 1

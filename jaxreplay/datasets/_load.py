@@ -5,16 +5,16 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
-from warnings import warn
 
 import jax
 import numpy as np
 
 from jaxreplay import Buffer, State, Step, Steps, Transitions
-from jaxreplay._config import same_values
+from jaxreplay._config import is_hashable, same_values
 from jaxreplay._saving import description
 from jaxreplay._schema import Schema
 from jaxreplay._spec import MAX_SLOTS
+from jaxreplay._warnings import warn
 from jaxreplay.datasets import _episodes, _fill
 from jaxreplay.datasets._dataset import Dataset
 from jaxreplay.datasets._infer.interpret import interpret
@@ -154,7 +154,7 @@ def episodes(source: Source, **reading: Any) -> dict[str, np.ndarray]:
 
 def issue_warnings(reading: Reading) -> None:
     for warning in reading.warnings:
-        warn(warning, stacklevel=3)
+        warn(warning)
 
 
 def read(
@@ -204,12 +204,18 @@ def new_buffer(datasets: Sequence[Dataset], given: dict[str, Any], device: Any) 
                     f"Pass {name}= with that or another value."
                 )
             first = options.setdefault(name, value)
-            if len({*map(jax.tree.structure, (first, value))}) > 1 or not same_values(first, value):
+            if not _same_option(first, value):
                 raise ValueError(
                     f"The sources differ in {name}: {first!r} and {value!r}. Pass the {name}= that "
                     "the merged buffer should have."
                 )
     return _buffer(counts.pop() if len(counts) == 1 else None, options | given, device)
+
+
+def _same_option(a: Any, b: Any) -> bool:
+    if is_hashable((a, b)):
+        return a == b
+    return len({*map(jax.tree.structure, (a, b))}) == 1 and same_values(a, b)
 
 
 def _buffer(num_envs: int | None, options: dict[str, Any], device: Any) -> Buffer:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -131,13 +130,11 @@ class _FileLeaves(ExternalLeaves):
         self.slots_per_step = self.layout.slots_per_step if has_obs else 1
 
     def _codes(self, path: str, field: str, _: Column) -> Column:
-        shape = self.code_shape(path)
-
         def take(rows: np.ndarray) -> np.ndarray:
             first = 1 + (2 * rows + (field == "next_obs")) * self._width
-            return encode(first[:, None] + np.arange(math.prod(shape))).reshape(len(rows), *shape)
+            return self.as_codes(path, encode(first[:, None] + np.arange(self._width)))
 
-        return Column((self._length, *shape), np.dtype(np.uint32), take)
+        return Column((self._length, *self.code_shape(path)), np.dtype(np.uint32), take)
 
     def read(self, path: str, numbers: np.ndarray) -> np.ndarray:
         leaf = self.leaves[path]
@@ -153,9 +150,8 @@ class _FileLeaves(ExternalLeaves):
                 if (at := (numbers > 0) & (is_next == which)).any():
                     rows, back = np.unique(row[at], return_inverse=True)
                     values = self._columns[path, field].take(rows)
-                    if frames and values.ndim > out.ndim:  # The file has stacks.
-                        axis = 1 + frames.option.axis % (values.ndim - 1)
-                        out[at] = np.moveaxis(values, axis, 1)[back, position[at]]
+                    if frames and frames.option.stacked_input and leaf.is_stacked:
+                        out[at] = frames.stacking.split(values, 1)[back, position[at]]
                     else:
                         out[at] = values[back]
         finally:

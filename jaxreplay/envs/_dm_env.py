@@ -1,13 +1,19 @@
 """The adapter for dm_env's time steps, which Jumanji uses too."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay._step import PyTree, Step
+from jaxreplay._warnings import warn
 from jaxreplay.envs._common import as_array, is_a, refuse_jumanji_autoreset, require, zeros
+
+# The arrays that were warned of, by their `id`, so that each env gets one warning.
+_REUSED = weakref.WeakValueDictionary[int, np.ndarray]()
 
 
 def dm_env_example(env: Any) -> Step:
@@ -126,4 +132,25 @@ def dm_env_step(timestep: Any, action: PyTree, next_timestep: Any) -> tuple[Step
         first=as_array(timestep.first()),
         continuation=discount,
     )
+    if timestep is not next_timestep:
+        _warn_if_overwritten(step.obs, step.next_obs)
     return step, ~as_array(next_timestep.first())
+
+
+def _warn_if_overwritten(obs: PyTree, next_obs: PyTree) -> None:
+    """It cannot raise, since an env may return one constant array at every step."""
+    pairs = zip(jax.tree.leaves_with_path(obs), jax.tree.leaves(next_obs), strict=False)
+    shared = {
+        jax.tree_util.keystr(path): x.base if isinstance(x.base, np.ndarray) else x
+        for (path, x), y in pairs
+        if isinstance(x, np.ndarray) and isinstance(y, np.ndarray)
+        if x.size and x.ctypes.data == y.ctypes.data  # Overlapping slices of a series are sound.
+    }
+    is_one_dict = obs is next_obs and isinstance(obs, dict) and not shared
+    if is_one_dict or any(id(x) not in _REUSED for x in shared.values()):
+        _REUSED.update({id(x): x for x in shared.values()})
+        warn(
+            f"{', '.join(f'observation{path}' for path in shared or [''])} of both time steps is "
+            "the same memory, so obs equals next_obs. Unless it is constant, the env overwrites "
+            "it: keep timestep = copy.deepcopy(next_timestep) for the next step."
+        )

@@ -86,7 +86,9 @@ class Run(NamedTuple):
 def closeness(goals: jax.Array, actions: jax.Array) -> jax.Array:
     """Minus the distance of each goal's vector from each action's."""
     squares = (goals**2).sum(-1)[..., None] + (actions**2).sum(-1)[..., None, :]
-    return -jnp.sqrt(jnp.maximum(squares - 2 * goals @ actions.mT, 0) + 1e-3)
+    # The difference cancels, so an accelerator must not round the product to TF32 or bfloat16.
+    products = jnp.matmul(goals, actions.mT, precision="highest")
+    return -jnp.sqrt(jnp.maximum(squares - 2 * products, 0) + 1e-3)
 
 
 def scores(agent: TrainState, position: jax.Array, goal: jax.Array) -> jax.Array:

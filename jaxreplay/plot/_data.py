@@ -17,6 +17,7 @@ from jaxreplay import (
     StepId,
     Transition,
 )
+from jaxreplay._methods import executor_of
 from jaxreplay._stateful.buffer import runner_of
 
 AnyBuffer = Buffer | ShardedBuffer | StatefulBuffer
@@ -135,6 +136,7 @@ def _resolve_buffer(buffer: AnyBuffer, state: State | None) -> tuple[Buffer | Sh
             "buffer and state must be a Buffer and its State, or a StatefulBuffer alone. Got "
             f"{type(buffer).__name__} and {type(state).__name__}."
         )
+    executor_of(buffer).layout_of(state, on_host=True)
     return buffer, state
 
 

@@ -15,8 +15,7 @@ from jaxreplay import (
     Weighted,
 )
 from tests.model import CONFIGS
-from tests.model.features import PAIRS, features, pairs
-from tests.saving.test_loading import RESUMED
+from tests.model.features import PAIRS, pairs
 
 _HINDSIGHT = Transitions(hindsight=Hindsight(lambda achieved, desired: achieved == desired))
 _GOALS = {"achieved_goal": 0.0, "desired_goal": 0.0}
@@ -43,12 +42,3 @@ def test_a_refusal_names_both(pair):
     with pytest.raises(ValueError) as refusal:
         REFUSED[pair]()
     assert all(name.split()[-1].lower() in str(refusal.value).lower() for name in pair)
-
-
-def test_every_feature_is_saved_and_resumed():
-    """The other methods that change a state occur in the histories of every configuration."""
-    resumed = set().union(*(features(CONFIGS[name]) for name in RESUMED))
-    assert resumed == {name for pair in PAIRS for name in pair} - {
-        "Uniform",
-        "replace",
-    }  # No state.

@@ -16,15 +16,14 @@ from jax.sharding import PartitionSpec as P
 
 from jaxreplay import Buffer, Step, Transitions, Windows, _state
 from jaxreplay._store import layout
-from tests.loops import BATCH_SIZE, NUM_ENVS, SETTINGS, Loop, settings
+from tests.loops import BATCH_SIZE, NUM_ENVS, Loop, settings
 
 KEY = jax.random.key(0)
 CORE = ("n-step", "padded")
-EVERY = [pytest.param(n, marks=[pytest.mark.core] if n in CORE else []) for n in SETTINGS]
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", settings("windows", "queue", core=CORE))
+@pytest.mark.parametrize("name", settings(core=CORE))
 @pytest.mark.slow
 def test_vmap_over_seeds_equals_each_seed_alone(name):
     loop, keys = Loop(name), jax.random.split(KEY, 3)
@@ -45,7 +44,7 @@ def _everything(loop, state, key):
     return buffer.clear(state), loss, counts
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", settings(core=CORE))
 @pytest.mark.slow
 def test_lowers_for_accelerators_with_strict_types_and_no_callback(name, strict):
     loop = Loop(name)
@@ -94,8 +93,8 @@ def test_cond_skips_an_add():
     [
         pytest.param("tape", "shard_map", marks=pytest.mark.core),
         ("padded", "pmap"),
-        pytest.param("padded", "shard_map", marks=pytest.mark.thorough),
-        pytest.param("tape", "pmap", marks=pytest.mark.thorough),
+        pytest.param("padded", "shard_map"),
+        pytest.param("tape", "pmap"),
     ],
 )
 @pytest.mark.slow
@@ -155,6 +154,10 @@ def _through(tool, tree, target, folder):
     if tool == "flax":
         serialization = pytest.importorskip("flax.serialization")
         return serialization.from_bytes(target, serialization.to_bytes(tree))
+    if tool == "equinox":
+        equinox = pytest.importorskip("equinox")
+        equinox.tree_serialise_leaves(folder / "run", tree)
+        return equinox.tree_deserialise_leaves(folder / "run", target)
     with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "run", tree)
         checkpointer.wait_until_finished()
@@ -184,18 +187,18 @@ class TestRawState:
             size = subprocess.check_output([sys.executable, "-c", program], stdin=file)
         assert int(size) == self.loop.buffer.size(tree["replay"])
 
-    @pytest.mark.parametrize("tool", ["flax", "orbax"])
+    @pytest.mark.parametrize("tool", ["flax", "orbax", "equinox"])
     def test_a_checkpoint(self, tool, tree, tmp_path):
         target = {"params": jnp.zeros(2), "replay": self.loop.init()}
         self.check(_through(tool, tree, target, tmp_path), tree)
 
-    @pytest.mark.parametrize("tool", ["flax", "orbax"])
-    @pytest.mark.parametrize("views", [(Transitions(), Transitions(3)), (Windows(4), Windows(8))])
+    @pytest.mark.parametrize("tool", ["flax", "orbax", "equinox"])
+    @pytest.mark.parametrize("views", [(Transitions(), Transitions(3)), (Windows(3), Windows(4))])
     def test_another_layout_of_the_same_shapes_is_refused(self, tool, views, tmp_path):
         step = Step(0.0, reward=0.0, next_obs=0.0)
         saved, target = (Buffer(64, 4, view=view).init(step) for view in views)
-        chex.assert_trees_all_equal_shapes(*map(jax.tree.leaves, (saved, target)))
-        with pytest.raises(ValueError, match="jaxreplay_layout"):
+        chex.assert_trees_all_equal_shapes(*([x.counters, x.bulk] for x in (saved, target)))
+        with pytest.raises((ValueError, RuntimeError), match="jaxreplay_layout"):
             _through(tool, saved, target, tmp_path)
 
     @pytest.mark.parametrize("tool", ["flax", "orbax"])
@@ -213,9 +216,9 @@ class TestRawState:
         """A new key refuses every raw state. Change one only together with `REVISION`."""
         keys = {name: Loop(name).init().layout.key for name in ("steps", "queue", "rainbow")}
         assert keys == {
-            "steps": "jaxreplay_layout_4_68811e3fef43",
-            "queue": "jaxreplay_layout_4_789cc517335f",
-            "rainbow": "jaxreplay_layout_4_ad146e11707a",
+            "steps": "jaxreplay_layout_5_aff483b90f0b",
+            "queue": "jaxreplay_layout_5_43e7009853bf",
+            "rainbow": "jaxreplay_layout_5_71768c2dd24e",
         }
 
     def test_a_pickle_is_refused_by_a_later_revision(self, monkeypatch):
@@ -247,7 +250,7 @@ def test_any_state_has_a_repr():
     state = buffer.add(buffer.init(0.0), [1.0, 2.0])
     both = jax.tree.map(lambda x: np.stack([x, x]), state)
     assert repr(state).startswith("State(2 of 8 steps, 2 envs, ")
-    assert repr(both).startswith("State(4 of 16 steps, 4 envs, ")
+    assert repr(both).startswith("State(4 of 16 steps, 2 x 2 envs, ")
     assert "not arrays" in repr(jax.tree.map(np.shape, state))
 
     jax.jit(lambda state: shown.append(repr(state)))(state)

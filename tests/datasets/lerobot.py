@@ -19,7 +19,8 @@ def write_video(path, numbers, times=None, keyframes=4):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=FPS, options={"g": str(keyframes)})
-        stream.height, stream.width, stream.pix_fmt = *SHAPE[:2], "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *SHAPE[:2], "yuv420p"
         for i, number in enumerate(numbers):
             frame = av.VideoFrame.from_ndarray(np.full(SHAPE, 8 * number, np.uint8), "rgb24")
             frame.pts = i if times is None else times[i]

@@ -101,9 +101,12 @@ def test_a_file_that_changes_or_goes_is_named(tmp_path, kind):
         assert (replay.sample(2).data.obs == 1).all()
     if kind == "chunked":
         h5py.File(path, "a").close()  # The buffer holds no lock on it.
-    os.truncate(path, path.stat().st_size - 1)
-    with pytest.raises(OSError, match=f"{path} has changed"):
-        replay.sample(2)
+    before = path.stat()
+    for size, seconds in ((before.st_size, 1), (before.st_size - 1, 0)):
+        os.truncate(path, size)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + seconds * 10**9))
+        with pytest.raises(OSError, match=f"{path} has changed"):
+            replay.sample(2)
     path.unlink()
     with pytest.raises(FileNotFoundError, match=str(path)):
         replay.sample(2)

@@ -291,6 +291,25 @@ def test_dm_env(reward_shape):
     np.testing.assert_array_equal(data.reward, np.ones((6, *reward_shape)))
 
 
+@pytest.mark.parametrize("observe", [lambda x: x, lambda x: {"at": x[:1]}])
+def test_dm_env_that_overwrites_its_observation_gets_one_warning(observe):
+    memory = np.zeros(2)
+    timestep = dm_env.restart(observe(memory))
+    with pytest.warns(UserWarning, match="observation.* same memory.*deepcopy") as seen:
+        for _ in range(3):
+            memory += 1
+            previous, timestep = timestep, dm_env.transition(0.0, observe(memory))
+            envs.dm_env_step(previous, 0, timestep)
+    assert [warning.filename for warning in seen] == [__file__]
+
+
+def test_dm_env_may_give_equal_observations_and_overlapping_slices():
+    series = np.zeros(4)
+    for obs, next_obs in ((series, series.copy()), (series[:3], series[1:]), (0, 0)):
+        step, _ = envs.dm_env_step(dm_env.restart(obs), 0, dm_env.transition(0.0, next_obs))
+        assert step.obs is obs and step.next_obs is next_obs
+
+
 def test_dm_env_batched_and_traced_with_a_discount_for_each_agent():
     discount = jnp.array([[1.0, 1], [0, 0], [0, 0], [0, 1]])
     before, after = (

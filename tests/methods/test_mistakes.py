@@ -18,9 +18,12 @@ from jaxreplay import (
     StatefulBuffer,
     Step,
     StepId,
+    Steps,
     Transitions,
+    Windows,
     datasets,
 )
+from jaxreplay._arrays import memory
 from tests.loops import SETTINGS, Loop
 
 KEY = jax.random.key(0)
@@ -30,6 +33,10 @@ STEP = Step(np.zeros(3), reward=0.0)
 
 def _steps(*leading):
     return Step(np.zeros((*leading, 3)), reward=np.zeros(leading))
+
+
+def _seeds(buffer):
+    return jax.vmap(lambda: buffer.init(0), axis_size=3)()
 
 
 def _nested(depth):
@@ -48,7 +55,19 @@ def _nested(depth):
             lambda: FOUR.add(FOUR.init(STEP), _steps(4).replace(truncated=np.zeros((4, 2)))),
             "step.truncated.*team's flag.*continuation",
         ),
-        (lambda: Buffer(8, view=Transitions()).init({"reward": 0.0}), "a Step instead"),
+        (
+            lambda: Buffer(8, view=Transitions()).init({"reward": 0.0}),
+            r"Step\(obs=..., terminated=...\)",
+        ),
+        (lambda: Buffer(8, return_to_go=1.0).init({"a": 0}), r"Step\(obs=..., reward=..., termi"),
+        (lambda: ONE.sample(ONE.init(0), KEY, 4, veiw=None), r"^Buffer.sample\(\) got an unexp"),
+        (
+            lambda: FOUR.size(_seeds(FOUR)),
+            r"\(3, 4\).*Index one.*or call the method under jax.vmap",
+        ),
+        (lambda: FOUR.stats(_seeds(FOUR)), r"Index one.*x\[0\], state\)\.$"),
+        (lambda: jaxreplay.save("memory://unused", FOUR, _seeds(FOUR)), r"x\[0\], state\)\.$"),
+        (lambda: StatefulBuffer(FOUR, _seeds(FOUR)), r"x\[0\], state\)\.$"),
         (lambda: ONE.sample(ONE.init(0), 4, KEY), "swapped"),
         (lambda: ONE.epoch(ONE.init(0), 4, KEY), "swapped"),
         (lambda: StatefulBuffer(ONE, STEP).add((0, 0.0, False, False, {})), "jaxreplay.envs"),
@@ -228,3 +247,58 @@ def test_taking_no_rows_leaves_the_queue():
     buffer = Buffer(8, sampler=Queue())
     state, batch = buffer.take(buffer.add(buffer.init(0), 7), KEY, 0)
     assert batch.data.tolist() == [] and buffer.waiting(state) == 1
+
+
+@pytest.mark.parametrize("go", [True, False])
+def test_one_mask_stands_for_all(go):
+    buffer, ids = Buffer(8, 2, sampler=Priority(1.0, eps=0.0)), StepId([0, 1], [0, 0])
+    start = buffer.add(buffer.init(0), [1, 2])
+    calls = {
+        (2,): [
+            lambda mask: buffer.add(start, [3, 4], mask),
+            lambda mask: buffer.end_episodes(start, mask),
+            lambda mask: buffer.write(start, ids, extras=[5, 6], mask=mask),
+            lambda mask: buffer.update_priorities(start, ids, [2.0, 3.0], mask=mask),
+        ],
+        (1, 2): [lambda mask: buffer.extend(start, [[3, 4]], mask)],
+    }
+    for shape, alike in calls.items():
+        for call in alike:
+            chex.assert_trees_all_equal(call(go), call(np.full(shape, go)))
+    chex.assert_trees_all_equal(jax.jit(calls[2,][0])(go), calls[2,][0](go))
+    replay = StatefulBuffer(buffer, 0)
+    replay.add([1, 2], mask=go)
+    replay.add([3], mask=go, env_ids=[1])
+    assert len(replay) == 3 * go
+
+
+@pytest.mark.parametrize("flag", ["done", "terminated", "truncated"])
+@pytest.mark.parametrize("view", [Windows(3), Windows(3, episodes="pad"), (Steps(), Windows(2))])
+def test_a_flag_in_a_plain_item_gets_one_warning(flag, view):
+    buffer, item = Buffer(8, view=view), {"x": 0.0, "info": {flag: False}}
+    for make in (buffer.init, functools.partial(StatefulBuffer, buffer)):
+        with pytest.warns(UserWarning, match=rf"'info/{flag}'.*Step\(.*episodes=\"cross\"") as seen:
+            make(item)
+        assert [warning.filename for warning in seen] == [__file__]
+    for harmless in (Steps(), Windows(3, episodes="cross")):
+        Buffer(8, view=harmless).init(item)
+    buffer.init(Step(0.0, extras={flag: False}))
+
+
+@pytest.mark.parametrize(
+    ("own", "file"),
+    [
+        ("0::/slurm/job_7/step_0", "slurm/job_7/memory.max"),
+        ("5:cpu:/x\n4:cpuset,memory:/slurm/job_7", "memory/slurm/job_7/memory.limit_in_bytes"),
+        ("0::/outside/of/the/container", "memory.max"),
+    ],
+)
+def test_the_limit_of_any_cgroup_around_the_process_counts(own, file, tmp_path, monkeypatch):
+    for name, text in {"slurm/job_7/step_0/memory.max": "max", file: "2000000", "own": own}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert ONE.size(ONE.init(0)) == 0
+    with pytest.raises(MemoryError, match="Lower capacity"):
+        Buffer(10**6).init(0)

@@ -63,6 +63,21 @@ def test_values_are_compared_exactly(values, at_least, kept):
     assert buffer.size(buffer.trim(state, by="x", at_least=at_least)) == kept
 
 
+@pytest.mark.parametrize(
+    ("versions", "kept"),
+    [
+        ([5, 5, 5, 1, 5, 2, 5], 7),
+        ([1, 2, 5, 1, 1, 1, 1], 5),
+        ([1] * 299 + [4, 1], 2),
+        ([3] * 256, 0),
+    ],
+)
+def test_it_stops_at_the_first_step_that_is_not_below_the_bound(versions, kept):
+    buffer, mask = Buffer(301), np.arange(301) < len(versions)
+    state = buffer.extend(buffer.init({"v": 0}), {"v": np.resize(versions, 301)}, mask)
+    assert buffer.size(buffer.trim(state, by="v", at_least=4)) == kept
+
+
 def test_the_numbers_may_be_traced_and_sharded():
     def both(buffer, state, last, version):
         return buffer.trim(buffer.trim(state, last=last), by="extras/version", at_least=version)

@@ -10,7 +10,7 @@ the pure methods. `run` is `apply` for each operation and `compare` now and then
 
 from tests.model.comparing import compare
 from tests.model.configs import CONFIGS, Config
-from tests.model.driving import Operation, Pure, apply, operations, run
+from tests.model.driving import Operation, Pure, apply, examples, operations, run
 from tests.model.store import Model
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Pure",
     "apply",
     "compare",
+    "examples",
     "operations",
     "run",
 ]

@@ -38,6 +38,7 @@ class Config:
     samplers: tuple = ()  # Given to single calls.
     fields: tuple | None = None  # Also chosen when the default view is read.
     neighbours: bool = False  # Whether to compare `future`, `steps_left` and `shift(clip=False)`.
+    trimmed_by: str | None = None  # The path for `trim(by=)`. Its values rise and fall.
 
     @property
     def declared(self):
@@ -70,7 +71,7 @@ _VECTOR = _floats(2)
 _NESTED = {"image": np.zeros((2, 3), np.uint8), "joints": (_floats(2), _floats())}
 _LARGE = np.zeros((23, 23), np.uint8)  # Leaves over 512 bytes are stored apart.
 _GOALS = {"achieved_goal": _floats(2), "desired_goal": _floats(2), "observation": _floats()}
-_EXTRAS = {"latent": _floats(2), "seen": np.False_}
+_EXTRAS = {"latent": _floats(2), "rank": np.int32(0), "seen": np.False_}
 
 
 # These use only methods that NumPy and JAX share, so that the model can call them too.
@@ -94,7 +95,7 @@ def _share_reward(steps, mask):
 
 def _note_reward(steps, mask):
     latent = steps.extras["latent"] + steps.reward.cumsum()[:, None] + steps.next_obs
-    return steps.replace(extras={"latent": latent, "seen": mask})
+    return steps.replace(extras=steps.extras | {"latent": latent, "seen": mask})
 
 
 def _count_steps(steps, mask):
@@ -107,12 +108,15 @@ def _hindsight(strategy, n_step=3, **options):
 
 _PRIORITY = Priority(alpha=0.7, beta=0.5, eps=0.01)
 
+_STATS = {"depth": np.float32([1, 2, -3]), "x": 4.0}, {"depth": np.float32([2, 0, 4]), "x": 8.0}
+
 CONFIGS = {
     "transitions": Config(
         Buffer(19, 4, view=Transitions(3, 0.5)),
         _step(_VECTOR, extras=_EXTRAS),
         (3, 12),
         undeclared=(Steps(), Transitions(1, 0.9)),
+        trimmed_by="extras/rank",
     ),
     "derived next_obs, vector rewards": Config(
         Buffer(12, 2, view=Transitions(3, 0.9), normalize=Normalize(0.5, 4.5)),
@@ -126,8 +130,9 @@ CONFIGS = {
     ),
     "plain items": Config(
         Buffer(14, 2, view=(Steps(), Windows(3, stride=2)), priority=Priority(0.0, 1.0, 0.0)),
-        {"a": _floats(2), "b": _LARGE},
+        {"a": _floats(2), "age": np.int32(0), "b": _LARGE},
         (9,),
+        trimmed_by="age",
     ),
     "windows": Config(
         Buffer(
@@ -191,9 +196,10 @@ CONFIGS = {
     ),
     "prioritized frames": Config(
         Buffer(28, 4, view=Transitions(3, 0.5), frames=Frames(3), priority=_PRIORITY),
-        _step(_VECTOR),
+        _step(_floats(3)),
         (10,),
         undeclared=(Steps(),),
+        trimmed_by="action",
     ),
     "prioritized frames, derived next_obs": Config(
         Buffer(
@@ -207,6 +213,7 @@ CONFIGS = {
         _step(_NESTED, recorded=False),
         (9,),
         undeclared=(Transitions(3, 0.9, max_n_step=4),),
+        trimmed_by="obs/joints/1",
     ),
     "stacked input": Config(
         Buffer(
@@ -218,6 +225,18 @@ CONFIGS = {
         ),
         _step(_floats(2, 3)),
         (11,),
+    ),
+    "joined channels, fixed statistics": Config(
+        Buffer(
+            18,
+            2,
+            view=Transitions(2, 0.5),
+            frames=Frames(2, axis=-1, stacked_input=True, only=("depth", "image"), channels=3),
+            normalize=Normalize(0.5, stats=_STATS),
+        ),
+        _step({"depth": _floats(6), "image": np.zeros((3, 6), np.uint8), "x": _floats()}),
+        (11,),
+        trimmed_by="obs/x",
     ),
     "frames, sequences": Config(
         Buffer(
@@ -303,6 +322,7 @@ CONFIGS = {
         _step(_floats()),
         (13,),
         samplers=(Uniform(),),
+        trimmed_by="reward",
     ),
     "recent, one reward for two agents": Config(
         Buffer(

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from tests.model import frames
 from tests.model.comparing import compare, compare_take, probes
-from tests.model.trees import is_float, row, stack
+from tests.model.trees import is_float, leaf_at, row, stack
 
 
 class Operation(NamedTuple):
@@ -22,10 +23,15 @@ class Operation(NamedTuple):
 
 
 _KINDS = {"add": 8, "extend": 6, "compare": 4, "update": 4, "write": 2, "cut": 2, "clear": 1}
-_KINDS |= {"take": 4, "reset": 2, "trim": 2}
+_KINDS |= {"take": 4, "reset": 2, "trim": 2, "trim by": 2}
 _UPDATES = ("add", "extend", "end_episodes", "clear", "trim", "write", "update_priorities")
 
 TAKEN = 6
+
+
+def examples(usual):
+    """How many histories a test draws. JAXREPLAY_THOROUGH raises it, with the profile's 15."""
+    return max(usual * settings().max_examples // 15, 1)
 
 
 def operations():
@@ -103,6 +109,13 @@ def apply(subject, model, operation):
         subject.trim(last=envs(last))
         for env, steps in enumerate(last):
             model.trim(env, steps)
+    elif kind == "trim by" and (path := model.config.trimmed_by):
+        stored = [[leaf_at(record.data, path) for record in s.held] for s in model.streams]
+        at_least = np.float32([rng.choice([*values[:4], 0]) for values in stored])
+        at_least += rng.choice([0, 0.25, 1], len(stored))
+        subject.trim(by=path, at_least=envs(at_least))
+        for env, bound in enumerate(at_least):
+            model.trim_by(env, path, bound)
     elif kind == "write" and model.config.writable:
         ids = _some_ids(model, rng)
         fields = _random(model.config.writable, rng, len(ids.env))

@@ -54,10 +54,6 @@ def _options(config):
     return list(itertools.compress(OPTIONS, used))
 
 
-def features(config):
-    return {*map(_view, config.declared), *_samplers(config.buffer), *_options(config)}
-
-
 def pairs(config):
     """The pairs that meet in `config`. Only the default view meets the buffer's sampler."""
     views = [_view(view) for view in config.declared]

@@ -13,7 +13,7 @@ from jaxreplay import Priority, Queue, Recent, Step, StepId, Weighted
 from jaxreplay.custom import Rows
 from tests.model import frames, views
 from tests.model.queue import Line
-from tests.model.trees import INVALID, is_float, overlay, padded, row
+from tests.model.trees import INVALID, is_float, leaf_at, overlay, padded, row
 
 
 @dataclasses.dataclass(eq=False)
@@ -113,6 +113,33 @@ class Model:
             self.streams[env].drop_oldest()
         self._after_write(env)
 
+    def trim_by(self, env, path, at_least):
+        held = self.streams[env].held
+        fresh = [i for i, record in enumerate(held) if not leaf_at(record.data, path) < at_least]
+        self.trim(env, len(held) - min(fresh, default=len(held)))
+
+    def load_into(self, config):
+        """Becomes what a save of it gives in a buffer that differs in its capacity only."""
+        self.config, self.buffer = config, config.buffer
+        self.capacity = math.ceil(self.buffer.capacity / len(self.streams))
+        option = self.buffer.frames
+        history = option.stack - 1 if option and option.stack and not option.stacked_input else 0
+        for env, stream in enumerate(self.streams):
+            loaded = stream.held[-self.capacity :]
+            older = stream.history[: len(stream.history) - len(loaded)]
+            timestep = loaded[0].timestep if loaded else len(stream.episode.steps)
+            # A save has the frames of evicted steps, but only for the stacks of its oldest steps.
+            needed = min(history, timestep) if loaded == stream.held else 0
+            earlier = [record for record in older[len(older) - needed :] if record.has_frame]
+            for record in older:
+                record.held, record.has_frame = False, record in earlier
+            stream.held, stream.history = [], []
+            for record in earlier + loaded:
+                self._store(stream, record)
+                if record in earlier:
+                    stream.drop_oldest()
+            self._after_write(env)
+
     def end_episode(self, env, terminated=False):
         self._cut(env, terminated)
         self._after_write(env)
@@ -122,16 +149,9 @@ class Model:
         id = StepId(np.int32(env), np.uint32(stream.added % 2**32))
         timestep = len(stream.episode.steps)
         record = Record(id, self._stored(step, timestep), stream.episode, timestep, given=step)
-        previous = stream.history[-1].given if stream.history else None
-        obs_slots, next_slots = frames.slots(self.buffer.frames, previous, step, timestep)
-        record.frame = stream.frames + obs_slots
-        stream.frames = record.frame + next_slots
-        stream.history.append(record)
         stream.added += 1
         stream.episode.steps.append(record)
-        stream.held.append(record)
-        while not self._fits(stream):
-            stream.overwrite_oldest()
+        self._store(stream, record)
         stream.score.running_length += 1
         if self.plain:
             return
@@ -141,12 +161,22 @@ class Model:
         if step.terminated or step.truncated:
             self._finish(stream)
 
+    def _store(self, stream, record):
+        previous = stream.history[-1].given if stream.history else None
+        slots = frames.slots(self.buffer.frames, previous, record.given, record.timestep)
+        record.frame = stream.frames + slots[0]
+        stream.frames = record.frame + slots[1]
+        stream.history.append(record)
+        stream.held.append(record)
+        while not self._fits(stream):
+            stream.overwrite_oldest()
+
     def _stored(self, step, timestep):
         if self.plain:
             return step
         option = self.buffer.frames
         if option and option.stacked_input:
-            newest = lambda x: x.take(-1, option.axis)  # noqa: E731
+            newest = lambda x: frames.split(option, x)[-1].copy()  # noqa: E731
             obs = [
                 frames.map_stacked(option, newest, np.copy, x) for x in (step.obs, step.next_obs)
             ]
@@ -206,7 +236,7 @@ class Model:
             if not keep_stats:
                 stream.score = Score()
         if not keep_stats:
-            self.observations = []
+            self.observations, self.largest_priority = [], 1.0
         if self.queue:
             self.queue.clear()
 
@@ -303,6 +333,9 @@ class Model:
             return np.clip(spread, option.min_std, option.max_std)
 
         stats = [jax.tree.map(f, self.blank.obs, *self.observations) for f in (mean, std)]
+        if option.stats:
+            given = option.stats[0], jax.tree.map(lambda x: x.clip(option.min_std), option.stats[1])
+            stats = [overlay(x, y) for x, y in zip(stats, given, strict=True)]
         for path in option.skip:
             *outer, key = path.split("/")
             for tree, neutral in zip(stats, (np.zeros_like, np.ones_like), strict=True):

@@ -16,6 +16,16 @@ def row(tree, index):
     return jax.tree.map(lambda x: x[index], tree)
 
 
+def by_path(tree):
+    """Each leaf under its path, such as `"extras/version"`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+def leaf_at(tree, path):
+    return by_path(tree)[path]
+
+
 def stack(trees):
     return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
 

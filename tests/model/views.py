@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxreplay import Episodes, Sample, Steps, Transition, Transitions, Windows
-from tests.model.frames import map_stacked
+from tests.model.frames import join, map_stacked
 from tests.model.trees import INVALID, is_float, padded
 
 
@@ -143,7 +143,7 @@ class Rows:
             if goal is None:
                 return stacks
             if not self.frames.only or hindsight.desired in self.frames.only:
-                goal = np.stack([goal] * self.frames.stack, self.frames.axis)
+                goal = join(self.frames, [goal] * self.frames.stack)
             return [{**stack, hindsight.desired: goal} for stack in stacks]
         frames = [r.data.obs for r in record.episode.steps[: record.timestep + 1]]
         frames.append(record.data.next_obs)
@@ -166,7 +166,7 @@ class Rows:
             return ((x - mean) / std).astype(x.dtype) if is_float(x) else x
 
         def stack(x, *moments):
-            return frame(x, *(np.expand_dims(m, self.frames.axis) for m in moments))
+            return frame(x, *(join(self.frames, [m] * self.frames.stack) for m in moments))
 
         if not self.moments or obs is None:
             return obs

@@ -1,6 +1,7 @@
 """What a save holds, and what it loads into."""
 
 import dataclasses
+import itertools
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from jaxreplay import (
     load,
     save,
 )
-from tests.model import CONFIGS, Model, Pure, apply, compare, operations
+from tests.model import CONFIGS, Model, Pure, apply, compare, examples, operations
 
 KEY = jax.random.key(0)
 
@@ -45,23 +46,8 @@ def files(folder):
     return {f.name: f.stat().st_ino for f in Path(folder).iterdir() if f.name != ".lock"}
 
 
-RESUMED = dict.fromkeys(
-    (
-        "hooks",
-        "queue, then priorities",
-        "all options, all views",
-        "all options, hindsight",
-        "weighted transitions",
-        "some leaves stacked by the env",
-    ),
-    (),
-)
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=RESUMED.get(n, pytest.mark.thorough)) for n in CONFIGS]
-)
-@settings(max_examples=4)
+@pytest.mark.parametrize("name", CONFIGS)
+@settings(max_examples=examples(2))
 @given(history=operations())
 @pytest.mark.slow
 def test_a_resumed_run_is_the_unsaved_one_key_for_key(name, history, tmp_path_factory):
@@ -76,6 +62,26 @@ def test_a_resumed_run_is_the_unsaved_one_key_for_key(name, history, tmp_path_fa
             resumed.state = load(folder, config.buffer)
             chex.assert_trees_all_equal(resumed.sample(1024), unsaved.sample(1024))
     compare(resumed, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("prioritized frames", 12), ("frames, sequences", 8), ("stacked input", 10)]
+)
+@settings(max_examples=examples(6))
+@given(history=operations())
+@pytest.mark.slow
+def test_a_run_that_moves_between_two_capacities(name, other, history, tmp_path_factory):
+    config, folder = CONFIGS[name], tmp_path_factory.mktemp("save")
+    smaller = dataclasses.replace(config.buffer, capacity=other)
+    following = itertools.cycle([dataclasses.replace(config, buffer=smaller), config])
+    subject, model = Pure(config.buffer, config.example), Model(config)
+    for operation in history:
+        apply(subject, model, operation)
+        if operation.kind in ("trim", "clear") or operation.seed % 4 == 0:
+            save(folder, subject.buffer, subject.state, overwrite=True)
+            model.load_into(next(following))
+            subject.buffer, subject.state = model.buffer, load(folder, model.buffer)
+            compare(subject, model)
 
 
 @pytest.mark.core
@@ -107,6 +113,53 @@ def test_the_largest_priority_survives_and_follows_alpha(alpha, chance, tmp_path
     other = Buffer(4, priority=Priority(alpha, eps=0.0))
     state = other.add(load(tmp_path, other), Step(2))
     assert other.contents(state).probability[2] == pytest.approx(chance)
+
+
+def _is_odd(row):
+    return row.data.obs % 2
+
+
+def _goes_on(row):
+    return ~row.data.truncated
+
+
+def _chances(buffer, state):
+    return buffer.contents(state).probability.tolist()
+
+
+@pytest.mark.parametrize("kind", [Weighted, lambda fn: Priority(1.0, eps=0.0, initial=fn)])
+def test_masses_follow_a_new_function_unless_they_were_edited(kind, tmp_path):
+    old, new = (Buffer(4, sampler=kind(fn)) for fn in (_goes_on, _is_odd))
+    state = old.extend(old.init(Step(0, action=0)), Step(np.arange(4), action=np.arange(4)))
+    first = StepId([0], [0])
+    edits = {
+        "updated": old.update_priorities(state, first, [1.0]),
+        "written": old.write(state, first, action=[7]),
+    }
+    for name, saved in {"untouched": state, **edits}.items():
+        save(tmp_path / name, old, saved)
+        save(tmp_path / name, old, load(tmp_path / name, old))  # A resumed run remembers.
+        expected = [0.25] * 4 if name in edits else [0, 0.5, 0, 0.5]
+        assert _chances(new, load(tmp_path / name, new)) == pytest.approx(expected)
+
+    refilled = old.extend(old.clear(edits["updated"]), Step(np.arange(4), action=np.arange(4)))
+    save(tmp_path / "cleared", old, refilled)
+    assert _chances(new, load(tmp_path / "cleared", new)) == pytest.approx([0, 0.5, 0, 0.5])
+
+
+def test_an_episode_that_was_ended_later_keeps_its_mass_under_the_same_function(tmp_path):
+    buffer, other = (Buffer(4, sampler=Weighted(fn)) for fn in (_goes_on, lambda row: 1.0))
+    steps = Step(np.arange(4), action=np.arange(4))
+    for name, source, expected in (("same", buffer, [1 / 4] * 4), ("other", other, [1 / 3] * 3)):
+        state = source.end_episodes(source.extend(source.init(Step(0, action=0)), steps))
+        save(tmp_path / name, source, state)
+        chances = _chances(buffer, load(tmp_path / name, buffer))
+        assert chances[: len(expected)] == pytest.approx(expected)
+
+
+def test_a_save_of_version_3_keeps_its_masses_under_a_new_function(tmp_path):
+    buffer = dataclasses.replace(FIXTURES_3["frames"], sampler=Queue(Weighted(_is_odd)))
+    assert _chances(buffer, load(_fixture(3, tmp_path) / "frames", buffer))[:3] == [0.75, 0, 0.25]
 
 
 def test_loads_into_other_capacities_views_and_options(tmp_path):

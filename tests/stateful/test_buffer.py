@@ -14,11 +14,11 @@ from hypothesis import given, settings
 import jaxreplay
 from jaxreplay import Buffer, Episodes, Frames, Priority, StatefulBuffer, Step, StepId, Transitions
 from jaxreplay._stateful import buffer as stateful
-from tests.model import CONFIGS, Model, operations, run
+from tests.model import CONFIGS, Model, examples, operations, run
 
 
 @pytest.mark.parametrize("name", ["hooks, frames", "queue, no reward"])
-@settings(max_examples=6)
+@settings(max_examples=examples(6))
 @given(history=operations())
 def test_random_histories(name, history):
     config = CONFIGS[name]

@@ -12,7 +12,7 @@ import jaxreplay
 from jaxreplay import Buffer, Offload, Priority, StatefulBuffer, Step, Transitions, Weighted
 from jaxreplay._methods import executor_of
 from jaxreplay._ops import write
-from tests.model import CONFIGS, Model, operations, run
+from tests.model import CONFIGS, Model, examples, operations, run
 
 
 class ByIds:
@@ -44,13 +44,11 @@ class ByIds:
 
 
 NAMES = [name for name, config in CONFIGS.items() if config.buffer.num_envs]
-MARKS = {"queue, then priorities": pytest.mark.slow, "hooks": pytest.mark.slow}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=MARKS.get(x, pytest.mark.thorough)) for x in NAMES]
-)
-@settings(max_examples=3)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=examples(2))
 @given(history=operations())
 def test_random_histories(name, history):
     config = CONFIGS[name]

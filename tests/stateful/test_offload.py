@@ -1,6 +1,7 @@
 """`Offload` changes no result, and a fault in its storage is an error that loses nothing else."""
 
 import errno
+import functools
 import gc
 import json
 import os
@@ -38,24 +39,27 @@ from jaxreplay import (
 )
 from jaxreplay._external import offload, rings
 from jaxreplay._external.leaves import leaf_paths
+from jaxreplay._methods import executor_of
 from jaxreplay._schema import Schema
-from tests.model import CONFIGS, Model, operations, run
+from tests.counters import with_frames_before_the_wrap
+from tests.model import CONFIGS, Model, examples, operations, run
 
 
+@functools.cache
 def offloadable(config):
-    """The leaves that the configuration's options and writes let be offloaded."""
-    paths = []
-    for path, (field, _) in leaf_paths(Schema.of(config.example)).items():
+    """The leaves that the configuration's options, writes and trims let be offloaded."""
+    paths, schema = [], Schema.of(config.example)
+    for path, (field, _) in leaf_paths(schema).items():
         try:
-            StatefulBuffer(config.buffer, config.example, offload=Offload(path))
+            offload.OffloadedLeaves(executor_of(config.buffer), schema, Offload(path))
         except ValueError:
             continue
-        if field not in (config.writable or ()):
+        if field not in (config.writable or ()) and path != config.trimmed_by:
             paths.append(path)
     return paths
 
 
-QUICK = ("frames, sequences", "some leaves stacked by the env")
+OFFLOADED = [name for name, config in CONFIGS.items() if offloadable(config)]
 
 
 def storage(number, folder):
@@ -63,16 +67,16 @@ def storage(number, folder):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.thorough) for x in CONFIGS]
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "stacked input")) for x in OFFLOADED]
 )
-@settings(max_examples=6)
+@settings(max_examples=examples(3))
 @given(history=operations())
 def test_random_histories(name, history, tmp_path_factory):
     config = CONFIGS[name]
-    if not (paths := offloadable(config)):
-        pytest.skip("Its options need every leaf on the device.")
-    option = Offload(paths, **storage(history[0].seed, tmp_path_factory.mktemp("scratch")))
-    subject = StatefulBuffer(config.buffer, config.example, offload=option)
+    options = storage(history[0].seed, tmp_path_factory.mktemp("scratch"))
+    offload = Offload(offloadable(config), **options)
+    subject = StatefulBuffer(config.buffer, config.example, offload=offload)
+    with_frames_before_the_wrap(subject, history[-1].seed % 30)
     run(subject, Model(config), history, samples_when_empty=False)
 
 
@@ -127,14 +131,8 @@ def random_steps(rng, frames, has_next_obs, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "has_next_obs"),
-    [
-        pytest.param(kind, recorded, marks=pytest.mark.thorough if i % 2 == recorded else ())
-        for i, kind in enumerate(FRAMES)
-        for recorded in (True, False)
-    ],
-)
+@pytest.mark.parametrize("has_next_obs", [True, False])
+@pytest.mark.parametrize("kind", FRAMES)
 def test_every_result_and_save_is_that_of_a_buffer_without_it(
     kind, has_next_obs, tmp_path, monkeypatch
 ):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="They are
 
 @contextlib.contextmanager
 def without(name, plain):
-    trick = (vars(_xla.backing) | vars(_xla))[name]
+    trick = vars(_xla)[name]
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
         for module in [m for n, m in sys.modules.items() if n.startswith("jaxreplay.")]:
@@ -65,12 +65,6 @@ def _kernels_with_equal_envs():
     return len(
         [i for i in program.computations[program.entry].values() if i.operation not in FREE]
     ) + sum(quickest)
-
-
-def _reads_of_the_store():
-    return -sum(
-        " gather(" in line and _xla.STORE_SCOPE in line for line in _sample().as_text().splitlines()
-    )
 
 
 def _bytes_for_a_tape():
@@ -136,7 +130,6 @@ TRICKS = {
     "threefry": (lambda key, x, y: threefry2x32_p.bind(key[0], key[1], x, y), _loops),
     "prefixes": (lambda join, terms, in_parallel: in_parallel(terms), _kernels_of_returns),
     "shortcut": (lambda applies, quick, general: general(), _kernels_with_equal_envs),
-    "_prefetched": (lambda array, slot, *_: slot, _reads_of_the_store),
     "as_needed": (lambda in_rounds, at_once, start: at_once(start), _bytes_for_a_tape),
     "as_bits": (lambda tree: tree, _changed_bits),
     "after": (lambda x, *_, **__: x, lambda: _copies_in("steps", Loop.sample_then_add)),
@@ -148,16 +141,12 @@ TRICKS = {
 """What could stand in each one's place, and a cost that then rises.
 
 `tests/test_accelerators.py` fails without those for a GPU or TPU, `tests/test_in_place.py` without
-`ordering_options`, and `tests/core/test_transforms.py` without `vary_like`.
+`ordering_options`, and `tests/core/test_transforms.py` without `vary_like`. `_prefetched` saves
+only time, which the benchmarks measure.
 """
 
-# Other tests fail without these too, and here each takes two large compilations.
-COSTLY = ("after", "written_once_more", "most_under_vmap")
 
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in COSTLY)) for n in TRICKS]
-)
+@pytest.mark.parametrize("name", TRICKS)
 @pytest.mark.slow
 def test_it_costs_more_without(name):
     plain, cost = TRICKS[name]

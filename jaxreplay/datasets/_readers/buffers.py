@@ -38,7 +38,7 @@ def read(source: Any, reading: Reading) -> Dataset:
         external = runner.external
     buffer, state = source
     executor = executor_of(buffer)
-    executor.layout_of(state)
+    executor.layout_of(state, on_host=True)
     layout = (external or state).layout
     schema = layout.given
     first, size = (

@@ -12,7 +12,7 @@ from jaxreplay._saving import chunks, description
 from jaxreplay._saving.folder import FORMAT, MANIFEST, Checkpoint, Entry, Folder
 from jaxreplay._saving.storage import require
 from jaxreplay._schema import Leaf
-from jaxreplay._store import stacked_schema
+from jaxreplay._store import stacked_schema, stacking_of
 from jaxreplay._xla import is_key
 from jaxreplay.datasets._columns import Column, joined
 from jaxreplay.datasets._dataset import Dataset
@@ -62,8 +62,8 @@ def read(folder: Path, reading: Reading, given: dict[str, Any]) -> Dataset:
             names = [*(f"back{n}:{name}" for n in range(stack - 1, 0, -1) if frame != leaf), name]
             found = [tensors[x].take_unordered(order[rows]) for x in names]
             found = found if is_key(leaf) else [description.from_tensor(x, leaf) for x in found]
-            axis = 1 + frames.axis % len(leaf.shape) if frames and frame != leaf else None
-            return found[0] if axis is None else np.stack(found, axis)
+            is_stack = frames and frame != leaf
+            return stacking_of(frames).join(np.stack(found, 1), 1) if is_stack else found[0]
 
         return as_column(leaf, len(order), take)
 

@@ -39,7 +39,8 @@ class Decoders:
             with contextlib.ExitStack() as on_error:
                 if container is None:
                     container = av.open(str(path), options=_OPTIONS)
-                    container.streams.video[0].thread_count = 1  # The reads run side by side.
+                    # The reads run side by side.
+                    container.streams.video[0].codec_context.thread_count = 1
                 on_error.callback(container.close)
                 yield container
                 on_error.pop_all()
