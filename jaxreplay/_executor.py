@@ -117,7 +117,8 @@ class Executor:
         if (key := (op, type(state), structure, *static.items())) not in self._batch_bytes:
             result = jax.eval_shape(functools.partial(self._launch, op, **static), state, *args)
             needed = memory.nbytes(result) // self.devices
-            device = next(iter(jnp.asarray(state.counters).sharding.addressable_devices))
+            sharding = getattr(state.counters, "sharding", None) or jnp.zeros(()).sharding
+            device = next(iter(sharding.addressable_devices))
             what = f"A batch of {static['size'] * self.devices:,} rows"
             memory.require(device, needed, what, "Lower batch_size.")
             self._batch_bytes[key] = needed

@@ -73,6 +73,12 @@ class Spec:
         return self.return_to_go is not None or bool(self.hooks)
 
     @property
+    def reads_several_steps(self) -> bool:
+        """Whether a declared view or an option depends on which step follows which."""
+        views = any(_reads_several(view.rule()) for view in self.views)
+        return views or self.finished_only or bool(history_of(self.frames))
+
+    @property
     def goals(self) -> list[tuple[Any, Any]]:
         """The keys of the achieved and the desired goal of each `Hindsight` in the views."""
         hindsights = [view.hindsight for view in self.views if isinstance(view, Transitions)]

@@ -24,7 +24,7 @@ def with_counters(state, added):
 
 def with_frames_before_the_wrap(replay, frames):
     """Ages an empty buffer with `Offload`, so that its 32-bit references run out in `frames`."""
-    for group in runner_of(replay).external._groups.values():
+    for group in runner_of(replay).leaves._groups.values():
         count, run, _ = group.position
         count[:] = 2**32 // len(count) - group.length - frames
         run[:] = 2 * count + 1  # As at the start, zeros come before the first frame.

@@ -1,11 +1,9 @@
 """`ExternalLeaves`: which leaves are outside the state, and how a batch gets them back."""
 
 import abc
-import functools
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +12,12 @@ from jax.interpreters import partial_eval
 
 from jaxreplay._executor import Executor
 from jaxreplay._external.references import Reference, computed_with, decode, is_reference
+from jaxreplay._external.store import LeafStore, Lease
+from jaxreplay._ops import inputs
 from jaxreplay._schema import Leaf, Schema
 from jaxreplay._step import PyTree, Step, StepId
 from jaxreplay._store import Stacking, Store
-from jaxreplay._xla import is_key
+from jaxreplay._xla import in_this_precision, is_key
 from jaxreplay.custom import MassSampler, Reader
 
 OBSERVED = ("obs", "next_obs")
@@ -60,22 +60,38 @@ def paths_under(schema: Schema, argument: str, given: Sequence[str]) -> list[str
     return [x for x in known if f"{x}/".startswith(tuple(wanted))]
 
 
-class ExternalLeaves(abc.ABC):
+class ExternalLease(Lease):
+    """Reads leaves that never change."""
+
+    is_needed = True
+
+    def __init__(self, leaves: "ExternalLeaves") -> None:
+        self.leaves = leaves
+
+    def resolve(self, tree: PyTree, place: Any = None, stacks: bool = True) -> PyTree:
+        return self.leaves.resolve(tree, place, stacks, self)
+
+
+class ExternalLeaves(LeafStore, abc.ABC):
     """The leaves at `paths` of steps like `given`. A subclass says where they are.
 
     Attributes:
-        layout: That of a state that has all the leaves. It describes what users and saves see.
         leaves: By path.
         example: The example for the state, with references.
-        lock: Held while the leaves are read or written.
     """
 
+    has_leaves = True
     name: str
     """How messages call the feature."""
+    refused: ClassVar[dict[str, str]] = {
+        "state": "The state lacks the large leaves: use this buffer's methods.",
+        "jit": "Compile the learner with jax.jit, and pass it sample().",
+    }
+    """The calls that cannot work, and what to do instead."""
 
     def __init__(self, executor: Executor, given: Schema, paths: Sequence[str]) -> None:
+        super().__init__(layout := executor.spec.layout_for(given))
         self.executor = executor
-        self.layout = layout = executor.spec.layout_for(given)
         self.leaves: dict[str, External] = {}
         for path, (field, position) in leaf_paths(given).items():
             if path in paths:
@@ -87,10 +103,11 @@ class ExternalLeaves(abc.ABC):
         example = Step(None, extras=given.example) if given.plain else given.example
         example = self.with_references(example, self._example_code)
         self.example = example.extras if given.plain else example
-        self.lock = threading.RLock()
+        self.state_layout = executor.spec.layout_for(Schema.of(self.example))
+        self._prefetcher = _prefetcher()
 
     @abc.abstractmethod
-    def read(self, path: str, numbers: np.ndarray) -> np.ndarray:
+    def read(self, path: str, numbers: np.ndarray, lease: Any) -> np.ndarray:
         """Returns `[N, ...]` frames, and zeros for the number 0. Raises for one that is unknown."""
 
     def refuse(self, what: str, fix: str) -> ValueError:
@@ -128,13 +145,26 @@ class ExternalLeaves(abc.ABC):
         step = Step(None, extras=data) if self.layout.given.plain else data
         return next((path for path, _, is_used in self.values(step) if is_used), None)
 
-    def check_write(self, values: dict[str, list[Any]]) -> None:
-        """`values` has an entry for each leaf of the fields that `write` was given."""
+    def check_call(self, call: str) -> None:
+        if call in self.refused:
+            raise self.refuse(call, self.refused[call])
+
+    def check_trim(self, by: Any) -> None:
+        if by is not None:
+            field, position = inputs.scalar_leaf(self.layout, by)
+            field = "obs" if field in OBSERVED else field
+            if any(leaf[:2] == (field, position) for leaf in self.leaves.values()):
+                raise self.refuse(f"trim by {by!r}", "Keep that leaf on the device.")
+
+    def check_write(self, id: Any, values: dict[str, Any]) -> None:
+        given = inputs.writes(self.layout, inputs.ids("id", id), values)
         for path, leaf in self.leaves.items():
-            if leaf.field in values and values[leaf.field][leaf.position] is not None:
-                raise self.refuse(
-                    f"write to {path!r}", "Keep the leaves that change on the device."
-                )
+            if leaf.field in given and given[leaf.field][leaf.position] is not None:
+                fix = "Keep the leaves that change on the device."
+                raise self.refuse(f"write to {path!r}", fix)
+
+    def lease(self, tree: PyTree = None) -> Lease:
+        return ExternalLease(self)
 
     def _example_code(self, path: str, field: str, _: Any) -> Any:
         return jax.ShapeDtypeStruct(self.code_shape(path), np.uint32)
@@ -188,28 +218,25 @@ class ExternalLeaves(abc.ABC):
             **{name: fields[name].treedef.unflatten(x) for name, x in changed.items()}
         )
 
-    def resolve(self, tree: PyTree, place: Any = None, stacks: bool = True) -> PyTree:
-        """Replaces the references in `tree` by their values: on `place`, or else in NumPy.
-
-        Without `stacks`, the observations in it are single frames.
-        """
+    def resolve(self, tree: PyTree, place: Any, stacks: bool, lease: Lease) -> PyTree:
+        """As `Lease.resolve`. Leaves that `tree` has no reference to are not read."""
         nodes, structure = jax.tree.flatten(tree, is_reference)
-        with self.lock:
-            for path in self.leaves:
-                at = [i for i, x in enumerate(nodes) if is_reference(x) and x.path == path]
-                codes = {i: np.asarray(nodes[i].code) for i in at if nodes[i].code is not None}
-                values = self._read_together(path, codes, stacks) if codes else {}
-                values = values if place is None else jax.device_put(values, place)
-                for i in at:
-                    nodes[i] = values.get(i)
+        for path in self.leaves:
+            at = [i for i, x in enumerate(nodes) if is_reference(x) and x.path == path]
+            codes = {i: np.asarray(nodes[i].code) for i in at if nodes[i].code is not None}
+            values = self._read_together(path, codes, stacks, lease) if codes else {}
+            values = values if place is None else jax.device_put(values, place)
+            for i in at:
+                nodes[i] = values.get(i)
         return jax.tree.unflatten(structure, nodes)
 
     def _read_together(
-        self, path: str, codes: dict[int, np.ndarray], stacks: bool
+        self, path: str, codes: dict[int, np.ndarray], stacks: bool, lease: Lease
     ) -> dict[int, Any]:
         """`obs` and `next_obs` share most frames, which are then decoded once."""
         found = {i: self._one_for_each_frame(path, code, stacks) for i, code in codes.items()}
-        frames = self.read(path, decode(np.concatenate([x.ravel() for x, _ in found.values()])))
+        numbers = decode(np.concatenate([code.ravel() for code, _ in found.values()]))
+        frames = self.read(path, numbers, lease)
         values = {}
         for i, (code, stacking) in found.items():
             own = frames[: code.size].reshape(code.shape + frames.shape[1:])
@@ -232,25 +259,14 @@ class ExternalLeaves(abc.ABC):
             raise computed_with(path)
         return code[(..., *[0] * len(one.shape))], stacking
 
-    @functools.cached_property
-    def _reader(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, "jaxreplay-prefetch")
-
     def in_background(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
-        """Runs `work` on a thread. `wait` returns once it has."""
-        self._newest = self._reader.submit(work, *args)
-        return self._newest
+        return self._prefetcher.submit(in_this_precision(work), *args)
 
-    _newest: Future[Any] | None = None
-
-    def wait(self) -> None:
-        if self._newest is not None:
-            self._newest.exception()
-            self._newest = None
+    def close(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, _prefetcher()
+        prefetcher.shutdown()
 
     def obs_stats(self, stats: PyTree) -> PyTree:
-        """Gives the external leaves of a mean or a deviation their shapes."""
-
         def widened(x: Any) -> Any:
             return (
                 jnp.broadcast_to(x.code, self.leaves[x.path].frame.shape) if is_reference(x) else x
@@ -259,8 +275,12 @@ class ExternalLeaves(abc.ABC):
         return jax.tree.map(widened, stats, is_leaf=is_reference)
 
     def around(self, fn: Callable[[PyTree], PyTree], obs: PyTree) -> PyTree:
-        """Applies a function of the state's observations that leaves references as they are."""
         result = fn(self.with_references(Step(obs), lambda path, field, x: x).obs)
         return jax.tree.map(
             lambda x: x.code if is_reference(x) else x, result, is_leaf=is_reference
         )
+
+
+def _prefetcher() -> ThreadPoolExecutor:
+    """Its thread starts at the first use, and ends with it."""
+    return ThreadPoolExecutor(1, "jaxreplay-prefetch")

@@ -1,13 +1,16 @@
 """`Offload`: keeps a buffer's large leaves in host memory or in files, in a ring for each."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+import threading
+import weakref
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -16,13 +19,16 @@ from jaxreplay import _arguments
 from jaxreplay._config import Config
 from jaxreplay._executor import Executor
 from jaxreplay._external import numbering, rings
-from jaxreplay._external.leaves import OBSERVED, ExternalLeaves, paths_under
-from jaxreplay._external.references import encode
+from jaxreplay._external.leaves import OBSERVED, ExternalLease, ExternalLeaves, paths_under
+from jaxreplay._external.references import decode, encode, is_reference
+from jaxreplay._external.slots import Displaced, Slots
+from jaxreplay._external.store import Lease, Written
 from jaxreplay._schema import Schema, Shape
-from jaxreplay._step import Step
+from jaxreplay._step import PyTree, Step
 from jaxreplay._xla import to_numpy
 
 _BLOCK_BYTES = 2**24  # `extend` compares and writes about this much at a time.
+_MAX_KEPT_BYTES = 2**30  # Of overwritten frames, for one reader of the whole buffer.
 
 
 class Offload(Config):
@@ -67,47 +73,70 @@ class Offload(Config):
 
 @dataclasses.dataclass
 class _Group:
-    """The external leaves of one field, which share their numbers and slots.
+    """The external leaves of one field, which share their numbers and `length` slots per env."""
 
-    Attributes:
-        length: The slots of each env.
-        tags: For each slot, the reference to the frame that is in it now.
-    """
-
-    rings: dict[str, rings.Ring]
+    slots: Slots
     length: int
-    tags: np.ndarray
     position: numbering.Position
 
     def references(self, numbers: np.ndarray, env: np.ndarray) -> np.ndarray:
-        """They repeat after as many whole laps as 32 bits hold."""
+        """References wrap at a multiple of the ring's length, so that each keeps its slot."""
         envs = len(self.position.count)
         period = self.length * ((2**32 - 1) // (self.length * envs))
         return (numbers % period * envs + (env + 1)) * (numbers != numbering.ZEROS)
 
-    def slots(self, references: np.ndarray) -> np.ndarray:
-        return np.fmod(references - 1, len(self.tags) - 1) + 1  # 0 stays 0.
 
-
-class Prepared(NamedTuple):
-    """Steps with references, and the two calls that make those valid.
+class _Lease(ExternalLease):
+    """An add does not wait for a reader. It gives the reader the frames that it overwrites.
 
     Attributes:
-        steps: For the state.
-        write: Writes the frames. For one step, that overwrites none that is still needed.
-        advance: Uses up their numbers. Call it exactly if the steps reach the state.
+        kept: Those frames, for each field.
+        reading: Held by a reader of the whole buffer, so that an add can wait for it to finish.
     """
 
-    steps: Step
-    write: Callable[[], None]
-    advance: Callable[[], None]
+    def __init__(self, leaves: "OffloadedLeaves", tree: PyTree, leases: set[Any]) -> None:
+        super().__init__(leaves)
+        self.kept: dict[str, Displaced] = {leaf.field: {} for leaf in leaves.leaves.values()}
+        self.nbytes = 0
+        self.reading = threading.RLock()
+        self._tree = tree
+        self._leases = leases
+        leases.add(weakref.ref(self, leases.discard))
+
+    @functools.cached_property
+    def _references(self) -> np.ndarray:
+        """It waits for the device."""
+        codes = jax.tree.leaves([*filter(is_reference, jax.tree.leaves(self._tree, is_reference))])
+        return decode(np.concatenate([np.zeros(0, np.uint32), *(np.ravel(x) for x in codes)]))
+
+    def needs(self, references: np.ndarray) -> np.ndarray | bool:
+        return self._tree is None or np.isin(references, self._references)
+
+    def keep(self, field: str, frames: Displaced) -> None:
+        """A slot's first frame is the one that it had when the lease was taken."""
+        for slot in frames.keys() - self.kept[field].keys():
+            self.kept[field][slot] = frames[slot]
+            self.nbytes += sum(map(len, frames[slot].rows.values()))
+
+    def __enter__(self) -> Lease:
+        self.reading.acquire()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._leases.discard(weakref.ref(self))
+        self.reading.release()
 
 
 class OffloadedLeaves(ExternalLeaves):
     name = "offload"
+    refused: ClassVar[dict[str, str]] = ExternalLeaves.refused | dict.fromkeys(
+        ("Assigning to state", "Pickling or copying"), "Use save and load."
+    )
 
     def __init__(self, executor: Executor, given: Schema, option: Offload) -> None:
         super().__init__(executor, given, paths_under(given, "paths", option.paths))
+        self._writing = threading.RLock()
+        self._leases: set[weakref.ref[_Lease]] = set()
         self._make_ring: Any = rings.CompressedRing if option.compress else rings.ArrayRing
         if option.folder is not None:
             scratch = rings.Scratch(Path(option.folder).expanduser().absolute())
@@ -137,45 +166,42 @@ class OffloadedLeaves(ExternalLeaves):
         leaves = {path: x for path, x in self.leaves.items() if x.field == field}
         own = reused or {path: self._make_ring(slots, x.frame.nbytes) for path, x in leaves.items()}
         position = numbering.Position(np.zeros(envs, np.int64), np.zeros(envs, np.int64), newest)
-        return _Group(own, length, np.zeros(slots, np.uint32), position)
+        return _Group(Slots(own, slots), length, position)
 
     def emptied(self) -> "OffloadedLeaves":
-        """Returns one with no frames. It shares this one's space only if that was never used."""
+        """It shares this one's space only if that was never used."""
         other = copy.copy(self)
         groups = {
-            field: self._new_group(field, None if x.position.count.any() else x.rings)
+            field: self._new_group(field, None if x.position.count.any() else x.slots.rings)
             for field, x in self._groups.items()
         }
-        vars(other).update(_groups=groups)
+        vars(other).update(_groups=groups, _leases=set())
         return other
 
-    def read(self, path: str, numbers: np.ndarray) -> np.ndarray:
+    def lease(self, tree: PyTree = None) -> Lease:
+        return _Lease(self, tree, self._leases)
+
+    def _readers(self) -> list[_Lease]:
+        return [lease for ref in tuple(self._leases) if (lease := ref())]
+
+    def read(self, path: str, numbers: np.ndarray, lease: _Lease) -> np.ndarray:
         leaf = self.leaves[path]
-        group = self._groups[leaf.field]
-        slots = group.slots(numbers)
-        if (group.tags[slots] != numbers).any():
-            raise ValueError(
-                f"A step refers to a frame of {path!r} that is not stored. Either an earlier write "
-                "failed, and the last save should be loaded, or a view computes with that leaf, "
-                "which it may only select and arrange."
-            )
-        return (
-            group.rings[path]
-            .read(slots)
-            .view(leaf.frame.dtype)
-            .reshape(len(slots), *leaf.frame.shape)
-        )
+        rows = self._groups[leaf.field].slots.read(path, numbers, lease.kept[leaf.field])
+        return rows.view(leaf.frame.dtype).reshape(len(numbers), *leaf.frame.shape)
 
-    def prepare(self, steps: Step, mask: Any, envs: np.ndarray, leading: Shape) -> Prepared:
-        """Numbers the external leaves of valid steps of `envs`, and changes nothing.
+    def writing(self) -> contextlib.AbstractContextManager[Any]:
+        for lease in self._readers():
+            if lease.nbytes > _MAX_KEPT_BYTES:
+                with lease.reading:
+                    pass
+        return self._writing
 
-        The steps and their mask have the `leading` axes: `[T, n]`, without those that add lacks.
-        """
-        self.wait()  # Prefetched batches must be read before their frames are overwritten.
+    def write(self, steps: Step, mask: Any, envs: np.ndarray | None, leading: Shape) -> Written:
+        envs = np.arange(self.layout.ring.num_envs) if envs is None else envs
         shape = math.prod(leading) // max(len(envs), 1), len(envs)
         mask = np.ones(shape, bool) if mask is None else np.reshape(np.asarray(mask), shape)
         codes: dict[str, np.ndarray] = {}
-        writes: list[Callable[[], None]] = []
+        written: dict[str, list[np.ndarray]] = {field: [] for field in self._groups}
         positions: list[tuple[numbering.Position, numbering.Position]] = []
         for field, group in self._groups.items():
             names = [
@@ -188,22 +214,21 @@ class OffloadedLeaves(ExternalLeaves):
                     self._as_stacks(field, getattr(steps, x), shape, leading) for x in names
                 ]
                 positions.append((group.position, position := group.position.of(envs)))
-                found = encode(self._number(field, observed, mask, envs, position, writes))
+                found = encode(self._number(field, observed, mask, envs, position, written[field]))
                 codes |= {name: found[:, :, i] for i, name in enumerate(names)}
 
         def code_of(path: str, field: str, _: Any) -> np.ndarray:
             return self.as_codes(path, codes[field].reshape(*leading, codes[field].shape[-1]))
 
-        def write() -> None:
-            with self.lock:
-                for step in writes:
-                    step()
-
-        def advance() -> None:
+        def commit() -> None:
             for position, new in positions:
                 position.assign(envs, new)
+            for field, blocks in written.items():
+                for references in blocks:
+                    give = functools.partial(self._give_to_readers, field)
+                    self._groups[field].slots.commit(references, give)
 
-        return Prepared(self.with_references(steps, code_of), write, advance)
+        return Written(self.with_references(steps, code_of), commit)
 
     def _as_stacks(self, field: str, tree: Any, shape: Shape, leading: Shape) -> list[np.ndarray]:
         """Views each leaf as `[T, n, frames, ...]`. It has one frame unless the env stacks it."""
@@ -225,12 +250,13 @@ class OffloadedLeaves(ExternalLeaves):
         mask: np.ndarray,
         envs: np.ndarray,
         position: numbering.Position,
-        writes: list[Callable[[], None]],
+        written: list[np.ndarray],
     ) -> np.ndarray:
-        """Returns the references `[T, n, len(observed), width]`, and appends their writes."""
+        """Writes the new frames, and appends their references to `written`.
+
+        Returns the references `[T, n, len(observed), width]`.
+        """
         group = self._groups[field]
-        for ring in group.rings.values():
-            ring.check()
         frames = self.layout.frames if self._compares(field) else None
         found = np.zeros((*mask.shape, len(observed), frames.width if frames else 1), np.uint32)
         block = max(_BLOCK_BYTES * len(mask) // max(sum(x.nbytes for x in observed[0]), 1), 1)
@@ -238,29 +264,35 @@ class OffloadedLeaves(ExternalLeaves):
             env, t = mask[start : start + block].T.nonzero()
             if len(env):
                 rows = (0, ...) if mask.shape == (1, len(env)) else (t + start, env)
-                numbers, is_new = numbering.number(frames, position, env, _bytes(observed, rows))
+                stacks = _bytes(observed, rows)
+                numbers, is_new = numbering.number(frames, position, env, stacks)
                 found[rows] = references = group.references(numbers, envs[env, None, None])
                 if numbers.size > group.length:  # Some are overwritten within this block.
                     is_new &= numbers >= position.count[env, None, None] - group.length
-                writes.append(
-                    functools.partial(self._write, group, observed, rows, references, is_new)
-                )
+                written.append(references[is_new])
+                # The ring has spare slots for one step. More may overwrite frames that are stored.
+                is_needed = self._is_being_read if len(mask) == 1 else lambda old: old > 0
+                with group.slots.overwriting(written[-1], is_needed):
+                    self._write(group.slots, stacks, group.slots.of(references), is_new)
         return found
 
     def _write(
-        self, group: _Group, observed: Any, rows: Any, references: np.ndarray, is_new: np.ndarray
+        self, slots: Slots, observed: list[numbering.Stacks], to: np.ndarray, is_new: np.ndarray
     ) -> None:
-        slots = group.slots(references)
-        written = slots[is_new]
-        group.tags[written] = 0
         for which in np.flatnonzero(is_new.any((0, 2))).tolist():
-            (stacks,) = _bytes([observed[which]], rows)
-            for path, ring in group.rings.items():
-                x = stacks[self.leaves[path].position]
+            for path, ring in slots.rings.items():
+                x = observed[which][self.leaves[path].position]
                 # A leaf that is not stacked has the newest number.
                 at = np.s_[:, which, -x.shape[1] :]
-                ring.write(slots[at][is_new[at]], x[is_new[at]])
-        group.tags[written] = references[is_new]
+                ring.write(to[at][is_new[at]], x[is_new[at]])
+
+    def _is_being_read(self, references: np.ndarray) -> np.ndarray:
+        needs = (lease.needs(references) for lease in self._readers())
+        return functools.reduce(np.logical_or, needs, np.zeros(len(references), bool))
+
+    def _give_to_readers(self, field: str, frames: Displaced) -> None:
+        for lease in self._readers():
+            lease.keep(field, frames)
 
 
 def _bytes(observed: list[list[np.ndarray]], rows: Any) -> list[numbering.Stacks]:

@@ -20,6 +20,7 @@ from jaxreplay._arrays import memory
 from jaxreplay._folders import LOCK, is_ignored
 
 _SCRATCH_FILE = re.compile(r"[0-9a-f]{16}\.offload")
+_UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)  # ZFS gives the last.
 
 
 class Ring(Protocol):
@@ -59,7 +60,7 @@ class CompressedRing:
     def __init__(self, slots: int, nbytes: int) -> None:
         zstandard = require("zstandard", "Offload(compress=True)", "offload")
         self._compress = zstandard.ZstdCompressor(level=1).compress
-        self._decompress = zstandard.ZstdDecompressor().decompress
+        self._decompressor = zstandard.ZstdDecompressor
         self._blocks = [self._compress(bytes(nbytes))] * slots
         self._nbytes = nbytes
 
@@ -68,7 +69,8 @@ class CompressedRing:
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         distinct, position = np.unique(slots, return_inverse=True)
-        data = b"".join(self._decompress(self._blocks[slot]) for slot in distinct.tolist())
+        decompress = self._decompressor().decompress  # Threads cannot share one.
+        data = b"".join(decompress(self._blocks[slot]) for slot in distinct.tolist())
         return _take(np.frombuffer(data, np.uint8).reshape(len(distinct), self._nbytes), position)
 
     def write(self, slots: np.ndarray, rows: np.ndarray) -> None:
@@ -134,11 +136,7 @@ class MappedRing:
         self._file = file = path.open("x+b", buffering=0)
         remove = weakref.finalize(self, _unless_forked, os.getpid(), file.close, path.unlink)
         try:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
-            else:
-                for start in range(0, size, 2**24):
-                    self._write_at(start, bytes(min(2**24, size - start)))
+            self._reserve()
         except OSError as error:
             remove()
             raise OSError(
@@ -151,6 +149,17 @@ class MappedRing:
         if hasattr(mmap, "MADV_RANDOM"):  # Or each frame that is sampled would read its neighbours.
             self._mapping.madvise(mmap.MADV_RANDOM)
         self._damage = ""
+
+    def _reserve(self) -> None:
+        try:
+            return os.posix_fallocate(self._file.fileno(), 0, self._size)
+        except AttributeError:  # As on macOS.
+            pass
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        for start in range(0, self._size, 2**24):
+            self._write_at(start, bytes(min(2**24, self._size - start)))
 
     def check(self) -> None:
         """Reading a mapping beyond the end of its file would kill the process too."""

@@ -17,7 +17,7 @@ from jaxreplay._ops.sampling import BoundSampler
 from jaxreplay._options.normalize import fixed_mean_and_std, normalized
 from jaxreplay._sample import Sample, map_ids
 from jaxreplay._schema import only_fields
-from jaxreplay._step import PyTree, StepId, valid_where
+from jaxreplay._step import PyTree, Step, StepId, valid_where
 from jaxreplay._store import AnchorIndex, Rule, flags_of
 from jaxreplay._xla import Reads, after, materialized
 from jaxreplay.custom import Reader, Sampler, View
@@ -186,6 +186,18 @@ def stored(call: Call, id: StepId, *, field: str) -> PyTree:
         return data if store.layout.schema.plain else getattr(data, field)
 
     return call.routed_read(local, id)
+
+
+@op(out=1, writes=False)
+def newest(call: Call, *, count: int) -> tuple[Step, Array]:
+    """The observations and flags of `[count, E]` newest steps, as added, and their mask."""
+    store = call.state.store
+    frames = store.layout.frames
+    ago = count - iota((count, len(store.size)))
+    raw = not (frames and frames.option.stacked_input)
+    return Reader(store).at(store.ago(ago), ["obs", "next_obs"], raw=raw).data, ago <= store.size[
+        None
+    ]
 
 
 @op(None, out=1, writes=False)

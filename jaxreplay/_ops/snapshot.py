@@ -44,11 +44,19 @@ _ROUNDING = 1e-5  # Another program or backend may round the same function's res
 
 def counters_and_totals(parts: Parts, state: State) -> tuple[Named, Named]:
     """What is saved besides the steps: `[E, ...]` of each env, and `[1, ...]` of all together."""
-    store = jax.device_get(state.store.replace(tables={}))
+    each, totals = jax.device_get(counters(parts, state))
+    high, low = (x.astype(np.int64) for x in each["added"])
+    return each | {"added": high << 32 | low}, totals
+
+
+@jax.jit
+def counters(parts: Parts, state: State) -> tuple[Named, Named]:
+    """The device's part of `counters_and_totals`."""
+    store = state.store
     entries = state.entries
     counters = store.progress._asdict() | {"size": store.size}
-    counters["running_return"] = np.stack(store.progress.running_return, axis=-1)
-    counters["added"] = store.wraps.astype(np.int64) << 32 | store.cursor.count.astype(np.int64)
+    counters["running_return"] = jnp.stack(store.progress.running_return, axis=-1)
+    counters["added"] = store.wraps, store.cursor.count
     if store.frames:
         counters["earlier"] = store.frames.earlier
     if not entries.keys().isdisjoint(("masses", "queue", "sampler")):
@@ -65,7 +73,7 @@ def counters_and_totals(parts: Parts, state: State) -> tuple[Named, Named]:
         for name, moments in zip(state.layout.schema.names("obs"), statistics.moments, strict=True):
             for part, total in moments._asdict().items() if moments else ():
                 totals[f"{part}:{name}"] = jnp.stack(total, axis=-1)
-    return jax.device_get((counters, totals))
+    return counters, totals
 
 
 def _named_state(sampler: Any, state: Any) -> Named:

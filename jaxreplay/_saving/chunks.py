@@ -1,28 +1,17 @@
-"""Divides a state's steps into chunks, and copies or fingerprints a chunk on the device."""
+"""Divides a state's steps into chunks, and encodes a chunk as the tensors of a file."""
 
 import dataclasses
 import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxreplay._external.offload import OffloadedLeaves
-from jaxreplay._external.references import is_reference
-from jaxreplay._ops import snapshot
-from jaxreplay._ops.op import Parts
-from jaxreplay._saving import description
 from jaxreplay._saving.storage import require
-from jaxreplay._state import State
-from jaxreplay._step import StepId
 from jaxreplay._store import Layout
-from jaxreplay._xla import is_key
 
 T = TypeVar("T")
 Tensors = dict[str, np.ndarray]
@@ -32,10 +21,6 @@ _MAX_CHUNK_BYTES = 2**23
 _TARGET_CHUNKS = 32
 _MAX_CHUNKS = 128
 _MAX_OFFLOADED_BYTES = 2**25
-
-# Part of the format: with other constants, a run would reject its own earlier saves.
-_POSITION_FACTOR = np.uint32(0x9E3779B1)
-_ROUND_FACTORS = np.array([0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F], np.uint32)
 
 
 def same_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -165,112 +150,7 @@ def split_steps(
     return chunks
 
 
-def with_progress_bar(chunks: list[T], label: str, progress: bool) -> Iterable[T]:
+def with_progress_bar(chunks: Iterable[T], total: int, label: str, progress: bool) -> Iterable[T]:
     if not progress:
         return chunks
-    return require("tqdm.auto", "progress=True").tqdm(chunks, desc=label, unit="chunk")
-
-
-class Source(NamedTuple):
-    """The steps of one shard: a state, and the leaves that are kept outside it."""
-
-    parts: Parts
-    state: State
-    external: OffloadedLeaves | None
-    first_env: int
-
-    @property
-    def layout(self) -> Layout:
-        return (self.external or self.state).layout
-
-    def leaves(self, id: StepId, mask: Any) -> dict[str, Any]:
-        """The tensors of the steps in `mask`. Other rows have any values."""
-        found = snapshot.steps(self.parts, self.state, id, self.first_env)
-        if self.external:
-            masked = functools.partial(_only_in, mask)
-            found = jax.tree.map(masked, found, is_leaf=is_reference)
-            found = self.external.resolve(found, stacks=False)
-        schema = self.layout.schema
-        named: dict[str, Array] = {}
-        for field, tree in found.items():
-            # Older frames, such as `back1:obs`, have `None` for the leaves that are not stacked.
-            leaves = (
-                schema.fields["obs"].flatten(field, tree) if ":" in field else jax.tree.leaves(tree)
-            )
-            named |= dict(zip(schema.names(field), leaves, strict=True))
-        return {name: x for name, x in named.items() if x is not None}
-
-
-def _only_in(mask: np.ndarray, node: Any) -> Any:
-    if not is_reference(node):
-        return node
-    return jax.tree.map(lambda code: (np.asarray(code).T * mask.T).T, node)
-
-
-def fetch(source: Source, chunk: Chunk, length: int, mask: Any = True) -> Tensors:
-    """Copies `chunk`, of at most `length` steps per env, to the host.
-
-    `mask` says which of its rows are stored, if not all are.
-    """
-    env, number = chunk.ids
-    padding = (0, length * len(chunk.count) - len(env))  # A fixed shape compiles once.
-    id = StepId(
-        np.pad(env - source.first_env, padding).astype(np.int32),
-        np.pad(number, padding).astype(np.uint32),
-    )
-    leaves = source.leaves(id, np.pad(np.broadcast_to(mask, env.shape), padding))
-    return {name: description.to_tensor(x)[: len(env)] for name, x in leaves.items()}
-
-
-def fingerprint(source: Source, chunk: Chunk, length: int) -> Callable[[], dict[str, str]]:
-    """Starts hashing `chunk` on the device. The returned function waits for 64 bits per tensor."""
-    t, env = np.indices((length, len(chunk.count)), np.int32)
-    rows = StepId(env, (chunk.start + t).astype(np.uint32)), t < chunk.count
-    sums = _hash(source.leaves(*rows), rows[1]) if source.external else _hash_steps(source, *rows)
-    return lambda: {name: "{:08x}{:08x}".format(*x) for name, x in jax.device_get(sums).items()}
-
-
-@jax.jit
-def _hash_steps(source: Source, id: StepId, mask: Array) -> dict[str, Array]:
-    return _hash(source.leaves(id, mask), mask)
-
-
-@jax.jit
-def _hash(leaves: dict[str, Array], mask: Array) -> dict[str, Array]:
-    rows = {name: x.reshape(mask.size, *x.shape[2:]) for name, x in leaves.items()}
-    return {name: _hash_words(_words(x), mask.ravel()) for name, x in rows.items()}
-
-
-def _words(x: Array) -> Array:
-    """Returns the bits of each row, as `[rows, words]` of uint32."""
-    if is_key(x):
-        x = jax.random.key_data(x)
-    elif x.dtype.kind == "c":
-        x = jnp.stack([x.real, x.imag], axis=-1)
-    unit = np.dtype(f"uint{8 * min(x.dtype.itemsize, 4)}")
-    x = x.astype(unit) if x.dtype == bool else lax.bitcast_convert_type(x, unit)
-    x = x.reshape(len(x), math.prod(x.shape[1:]))
-    pieces = 4 // unit.itemsize
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % pieces)))
-    shifted = [
-        piece.astype(jnp.uint32) << (8 * unit.itemsize * i)
-        for i, piece in enumerate(jnp.split(x, pieces, axis=1))
-    ]
-    return functools.reduce(jnp.bitwise_or, shifted)
-
-
-def _hash_words(words: Array, mask: Array) -> Array:
-    """Mixes each word with its position, and returns two sums over the rows in `mask`.
-
-    The mixing is invertible, so changing one word always changes the first sum. It is nonlinear, so
-    several changes cancel only by chance. Integer sums are the same on every backend.
-    """
-    row, column = (lax.broadcasted_iota(jnp.uint32, words.shape, axis) for axis in (0, 1))
-    x = words + (row * np.uint32(words.shape[1]) + column) * _POSITION_FACTOR
-    for factor in _ROUND_FACTORS:
-        x = (x ^ x >> 16) * factor
-    x = jnp.where(mask[:, None], x ^ x >> 16, 0)
-    terms = (x, x * (x >> 16 | x << 16 | 1))
-    zeros = (np.uint32(0), np.uint32(0))
-    # One reduction needs no temporary buffer, and on a CPU is several times as fast as two.
-    return jnp.stack(lax.reduce(terms, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 1)))
+    return require("tqdm.auto", "progress=True").tqdm(chunks, label, total, unit="chunk")

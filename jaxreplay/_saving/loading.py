@@ -5,8 +5,8 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,11 +14,11 @@ import numpy as np
 from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._executor import Executor
-from jaxreplay._external.offload import OffloadedLeaves
+from jaxreplay._external.store import LeafStore
 from jaxreplay._methods import executor_of
 from jaxreplay._ops import snapshot
 from jaxreplay._saving import chunks, description, shards
-from jaxreplay._saving.chunks import Chunk, Source, Tensors
+from jaxreplay._saving.chunks import Chunk, Tensors
 from jaxreplay._saving.folder import Checkpoint, Folder
 from jaxreplay._schema import Schema
 from jaxreplay._sharded import ShardedBuffer
@@ -61,7 +61,13 @@ def load(
         [11, 12]
     """
     given = None if example is None else Schema.of(example)
-    return load_with_notes(path, buffer, given, progress)[0].state
+    return load_with_notes(path, buffer, given, progress, shards.known_saves(buffer)).state
+
+
+class Loaded(NamedTuple):
+    state: State
+    leaves: LeafStore
+    notes: dict[str, Any]
 
 
 def load_with_notes(
@@ -69,26 +75,22 @@ def load_with_notes(
     buffer: Buffer | ShardedBuffer,
     given: Schema | None,
     progress: bool,
-    known: set[str] | None = None,
-    external: OffloadedLeaves | None = None,
-) -> tuple[Source, dict[str, Any]]:
-    """Returns the steps and the manifest's notes, and adds the save to the run's `known` saves.
-
-    The leaves that `external` has go to an empty one like it.
-    """
+    known: set[str],
+    empty_store: Callable[[Layout], LeafStore] = LeafStore,
+) -> Loaded:
+    """Also adds the save to the run's `known` saves. `empty_store` says where its leaves go."""
     _arguments.boolean("progress", progress)
     executor = executor_of(buffer)
     folder = Folder(path)
-    known = shards.known_saves(buffer) if known is None else known
-    found: list[tuple[Source, dict[str, Any]]] = []
+    found: list[Loaded] = []
 
     def attempt() -> str | None:
         """Loads and returns the save's checksum, or `None` if a newer save removed its files."""
         saved = Checkpoint(folder)
         try:
-            outside = external.emptied() if external else None
-            state = _load_state(saved, executor, given, progress, outside)
-            found.append((Source(executor.spec.parts, state, outside, 0), saved.manifest["notes"]))
+            leaves = empty_store(_checked_layout(saved, executor, given))
+            build = functools.partial(_load_shard, saved, executor, leaves, progress)
+            found.append(Loaded(shards.join(executor, build), leaves, saved.manifest["notes"]))
         except FileNotFoundError:
             if folder.has_manifest(saved.manifest):
                 raise
@@ -115,13 +117,8 @@ def load_with_notes(
     )
 
 
-def _load_state(
-    saved: Checkpoint,
-    executor: Executor,
-    given: Schema | None,
-    progress: bool,
-    external: OffloadedLeaves | None,
-) -> State:
+def _checked_layout(saved: Checkpoint, executor: Executor, given: Schema | None) -> Layout:
+    """The layout of a state with all the leaves. Raises if the save does not fit it."""
     path = saved.folder.name
     frames = executor.spec.frames
     fix = "Pass load the example that you gave to init."
@@ -138,9 +135,7 @@ def _load_state(
             f"The save in {path} has single frames, and not the stacks that opened its episodes. "
             "Each is taken to continue the stack before it, unless next_obs shows a reset."
         )
-    return shards.join(
-        executor, functools.partial(_load_shard, saved, executor, layout, progress, external)
-    )
+    return layout
 
 
 def _has_stacks(saved: Checkpoint, layout: Layout) -> bool:
@@ -149,14 +144,10 @@ def _has_stacks(saved: Checkpoint, layout: Layout) -> bool:
 
 
 def _load_shard(
-    saved: Checkpoint,
-    executor: Executor,
-    layout: Layout,
-    progress: bool,
-    external: OffloadedLeaves | None,
-    position: int,
+    saved: Checkpoint, executor: Executor, leaves: LeafStore, progress: bool, position: int
 ) -> State:
     spec = executor.spec
+    layout = leaves.layout
     ring = layout.ring
     length = saved.manifest["chunk_length"]
     envs = slice(position * ring.num_envs, (position + 1) * ring.num_envs)
@@ -166,12 +157,10 @@ def _load_shard(
     wanted = list(chunks.split_steps(envs.start, first, counters["added"], lag, length).values())
 
     earlier = _earlier_steps(layout, counters)
-    if external and earlier:
-        earlier = _offloaded(external, earlier, earlier["count"])
-    stored = spec.layout_for(Schema.of(external.example)) if external else layout
-    state = snapshot.start(stored, spec.parts, counters, first, earlier)
+    earlier = earlier and _stored(leaves, earlier, earlier["count"])
+    state = snapshot.start(leaves.state_layout, spec.parts, counters, first, earlier)
     previous = None
-    for chunk in chunks.with_progress_bar(wanted, "load", progress):
+    for chunk in chunks.with_progress_bar(wanted, len(wanted), "load", progress):
         tensors = _read_block(saved, "steps", chunk)
         if saved.manifest["return_to_go"] != spec.return_to_go:
             tensors.pop("return_to_go", None)
@@ -181,8 +170,7 @@ def _load_shard(
         count = chunk.count.astype(np.int32)
         if layout.frames and layout.frames.option.stacked_input:
             block, previous = snapshot.with_stacks(layout, previous, block, count)
-        block = _offloaded(external, block, count) if external else block
-        state = snapshot.append(spec.parts, state, block, count)
+        state = snapshot.append(spec.parts, state, _stored(leaves, block, count), count)
         jax.block_until_ready(state)  # Otherwise queued blocks would accumulate in memory.
 
     def priorities(from_save: bool) -> Iterator[tuple[StepId, np.ndarray, Tensors]]:
@@ -209,14 +197,13 @@ def _load_shard(
     return snapshot.finish(spec.parts, state, rest, envs.start)
 
 
-def _offloaded(external: OffloadedLeaves, block: dict[str, Any], count: Any) -> dict[str, Any]:
+def _stored(leaves: LeafStore, block: dict[str, Any], count: Any) -> dict[str, Any]:
     """Writes the external leaves of each env's first `count` steps, and puts in references."""
     steps = Step(**{name: block.get(name) for name in Step._fields})
     mask = np.arange(len(block["timestep"]))[:, None] < count
-    prepared = external.prepare(steps, mask, np.arange(len(count)), mask.shape)
-    prepared.write()
-    prepared.advance()
-    return block | {name: x for name, x in prepared.steps._asdict().items() if name in block}
+    steps, commit = leaves.write(steps, mask, None, mask.shape)
+    commit()
+    return block | {name: x for name, x in steps._asdict().items() if name in block}
 
 
 def _earlier_steps(layout: Layout, counters: Tensors) -> dict[str, Any] | None:

@@ -1,5 +1,7 @@
 """A `StatefulBuffer`'s `add`, `extend` and `end_episodes`, for all envs or for `env_ids`."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._external.offload import OffloadedLeaves, Prepared
 from jaxreplay._ops import inputs, write
 from jaxreplay._ops.op import Op
-from jaxreplay._state import State
-from jaxreplay._stateful.rate import Limiter
-from jaxreplay._stateful.runner import Runner
-from jaxreplay._stateful.signals import entry_point
+from jaxreplay._schema import Shape
+from jaxreplay._stateful.jumps import Jumps
+from jaxreplay._stateful.rate import Ticket
+from jaxreplay._stateful.runner import NO_SAMPLE, Runner
+from jaxreplay._stateful.signals import entry_point, is_in_handler, uninterrupted
 from jaxreplay._stateful.staging import Packing, Staged, Staging
 from jaxreplay._stateful.tracing import EAGER, current_trace
 from jaxreplay._step import PyTree, Step
@@ -22,96 +24,141 @@ from jaxreplay._xla import is_key
 Envs = np.ndarray | None
 """`[n]` distinct envs, or `None` for all."""
 
+_MAX_STAGED_BYTES = 2**26  # While another thread holds the state, as a save does.
+
 
 class Adds:
-    def __init__(self, runner: Runner, limiter: Limiter) -> None:
+    def __init__(self, runner: Runner, jumps: Jumps) -> None:
         self._runner = runner
-        self._limiter = limiter
+        self._jumps = jumps
         self._env_shape = runner.executor.env_shape
         self._partial: dict[int, Staging] = {}  # By the number of envs.
         # A sampler of the user's may need to observe all envs together.
         self._serves_some = not runner.executor.sharding and "sampler" not in runner.state.entries
 
     def add(self, step: PyTree, mask: Any, env_ids: Any) -> None:
-        runner = self._runner
+        runner, limiter = self._runner, self._runner.limiter
         envs = self._envs(env_ids)
         staging = runner.staging if envs is None else self._partial.get(len(envs))
         if len(runner.staged) >= (staging or runner.staging).capacity:
-            runner.query(lambda *_: None)  # Sends the waiting steps to the store.
-        packed = staging.try_pack(step, mask, envs) if staging and not runner.external else None
-        is_free = not (self._limiter.rate or self._limiter.closed or runner.running or runner.lost)
-        if packed and is_free and current_trace(()) is EAGER:
+            self._make_room()
+        packed = None
+        if staging and not runner.leaves.has_leaves:
+            packed = staging.try_pack(step, mask, envs)
+        commit = packed and self._jumps.follows_on(packed, envs)
+        is_free = not (limiter.rate or limiter.closed or runner.running or runner.lost)
+        if not (packed and commit):
+            self._add(step, mask, envs)
+        elif is_free and current_trace(()) is EAGER:
+            commit()
             runner.staged.append(packed)
         else:
-            self._add(step, mask, envs, packed)
+            self._admit(lambda: (lambda: runner.stage(packed), commit), mask, self._shape(envs))
 
     @entry_point
-    def _add(self, step: PyTree, mask: Any, envs: Envs, packed: Staged | None) -> None:
+    def _make_room(self) -> None:
+        """Sends the waiting steps to the store, unless that means waiting for another thread."""
         runner = self._runner
-        leading = self._env_shape if envs is None else envs.shape
-        if not packed:
-            step, mask = inputs.steps(runner.user_layout, "step", step, mask, leading)
+        must = len(runner.staged) * runner.staging.nbytes > _MAX_STAGED_BYTES
 
-        def stage() -> None:
-            if not runner.external:
-                return runner.stage(packed or self._packed(step, mask, envs))
-            prepared = self._prepared(step, mask, envs, leading)
-            add = self._packed(prepared.steps, mask, envs)
-            prepared.write()
-            runner.stage(add)
-            prepared.advance()
+        def flush() -> None:
+            # A signal handler may have interrupted this thread's own save.
+            if must or not (runner.is_held() or is_in_handler()):
+                runner.flush()
 
-        self._when_allowed(stage, mask, leading, flush=False)
+        runner.retry(runner.locked, flush)
+
+    @entry_point
+    def _add(self, step: PyTree, mask: Any, envs: Envs) -> None:
+        def prepare(step: Step, mask: Any) -> Callable[[], None]:
+            return functools.partial(self._runner.stage, self._packed(step, mask, envs))
+
+        self._write("step", step, mask, envs, self._shape(envs), prepare)
+
+    @entry_point
+    def extend(self, steps: PyTree, mask: Any, env_ids: Any) -> None:
+        envs = self._envs(env_ids)
+
+        def prepare(steps: Step, mask: Any) -> Callable[[], None]:
+            return self._applying(write.extend, *self._widened(steps, mask, envs, 1))
+
+        leading = inputs.length_of(self._runner.leaves.layout, steps), *self._shape(envs)
+        self._write("steps", steps, mask, envs, leading, prepare)
+
+    def _write(
+        self, name: str, steps: PyTree, mask: Any, envs: Envs, leading: Shape, prepare: Any
+    ) -> None:
+        """`prepare(steps, mask)` returns what puts the steps in the state, under the lock."""
+        runner = self._runner
+        steps, mask = inputs.steps(runner.leaves.layout, name, steps, mask, leading)
+        steps, remember = self._jumps.cut(steps, mask, envs, leading)
+
+        def write() -> tuple[Callable[[], None], ...]:
+            written = runner.leaves.write(steps, mask, envs, leading)
+            return prepare(written.steps, mask), written.commit, remember
+
+        self._admit(write, mask, leading)
+
+    @entry_point
+    def _admit(self, write: Callable[[], Any], mask: Any, leading: Shape) -> None:
+        """Once the rate allows, calls `write`, and under the lock each function that it returns."""
+        runner, limiter = self._runner, self._runner.limiter
+        steps = 0
+        if limiter.rate:
+            steps = math.prod(leading) if mask is None else int(np.count_nonzero(np.asarray(mask)))
+
+        def commit(ticket: Ticket, changes: Any) -> None:
+            limiter.check(ticket)
+            for change in changes:
+                change()
+            limiter.count_steps(steps)
+
+        def attempt(ticket: Ticket) -> None:
+            with runner.leaves.writing():
+                limiter.check(ticket)  # Before any leaf is written in vain.
+                uninterrupted(lambda: runner.locked(commit, ticket, write()))
+
+        limiter.admit(functools.partial(runner.retry, attempt), runner.can_sample)
+
+    def warm_up(self) -> None:
+        runner, staging = self._runner, self._runner.staging
+        staging.has_first = True  # Or the first step that has `first` would compile again.
+        for adds in ([staging.masked], [staging.masked] * min(2, staging.capacity)):
+            runner.retry(
+                runner.locked, runner.send, runner.advance, staging, adds, 0, NO_SAMPLE, {}
+            )
+        self._jumps.warm_up()
 
     def _packed(self, step: Step, mask: Any, envs: Envs) -> Staged:
         step, mask, envs = self._widened(step, mask, envs, axis=0)
         if envs is None:
             return self._runner.staging.pack(step, mask)
         if len(envs) not in self._partial:
-            packing = Packing(self._runner.layout.given, envs.shape, is_partial=True)
+            packing = Packing(self._runner.shapes.layout.given, envs.shape, is_partial=True)
             self._partial[len(envs)] = Staging(packing)
         return self._partial[len(envs)].pack(step, mask, envs)
 
     @entry_point
-    def extend(self, steps: PyTree, mask: Any, env_ids: Any) -> None:
-        runner = self._runner
-        envs = self._envs(env_ids)
-        layout = runner.user_layout
-        leading = (
-            inputs.length_of(layout, steps),
-            *(self._env_shape if envs is None else envs.shape),
-        )
-        steps, mask = inputs.steps(layout, "steps", steps, mask, leading)
-
-        def extend() -> None:
-            prepared = self._prepared(steps, mask, envs, leading) if runner.external else None
-            self._apply(
-                write.extend, *self._widened(prepared.steps if prepared else steps, mask, envs, 1)
-            )
-            if prepared:
-                prepared.advance()
-                prepared.write()
-
-        self._when_allowed(extend, mask, leading, flush=True)
-
-    @entry_point
     def end_episodes(self, mask: Any, terminated: Any, env_ids: Any) -> None:
         envs = self._envs(env_ids)
-        shape = self._env_shape if envs is None else envs.shape
-        terminated = inputs.one_or_each("terminated", terminated, shape)
-        terminated, mask, envs = self._widened(
-            terminated, inputs.optional_mask(mask, shape), envs, 0
-        )
-        self._runner.mutate(lambda *_: self._apply(write.end_episodes, mask, terminated, envs))
+        terminated = inputs.one_or_each("terminated", terminated, self._shape(envs))
+        mask = inputs.optional_mask(mask, self._shape(envs))
+        remember = self._jumps.end_episodes(mask, envs)
+        terminated, mask, envs = self._widened(terminated, mask, envs, 0)
+        end = self._applying(write.end_episodes, mask, terminated, envs)
+        self._runner.retry(self._runner.locked, lambda: (end(), remember()))
 
     def _envs(self, env_ids: Any) -> Envs:
         return None if env_ids is None else inputs.env_ids(env_ids, *self._env_shape)
 
-    def _apply(self, op: Op, first: Any, second: Any, envs: Envs) -> None:
+    def _shape(self, envs: Envs) -> Shape:
+        return self._env_shape if envs is None else envs.shape
+
+    def _applying(self, op: Op, first: Any, second: Any, envs: Envs) -> Callable[[], None]:
+        args = self._runner.to_store_devices((first, second))
         if envs is None:
-            self._runner.apply(op, first, second)
-        else:
-            self._runner.apply(write.ON_SOME_ENVS[op], envs, first, second)
+            return functools.partial(self._runner.apply, op, *args)
+        return functools.partial(self._runner.apply, write.ON_SOME_ENVS[op], envs, *args)
 
     def _widened(self, tree: PyTree, mask: Any, envs: Envs, axis: int) -> tuple[PyTree, Any, Envs]:
         """Pads the env axis with masked envs: to a power of two, so that few shapes compile, or to
@@ -138,26 +185,3 @@ class Adds:
 
         mask = np.ones(jax.tree.leaves(tree)[0].shape[: axis + 1], bool) if mask is None else mask
         return jax.tree.map(pad, tree), pad(mask), widened
-
-    def _prepared(self, steps: Step, mask: Any, envs: Envs, leading: Any) -> Prepared:
-        external = self._runner.external
-        assert isinstance(external, OffloadedLeaves)
-        envs = np.arange(external.layout.ring.num_envs) if envs is None else envs
-        return external.prepare(steps, mask, envs, leading)
-
-    def _when_allowed(self, work: Callable[[], None], mask: Any, shape: Any, flush: bool) -> None:
-        """Runs `work` atomically, and counts its steps, once the rate allows."""
-        limiter = self._limiter
-        steps = 0
-        if limiter.rate:
-            steps = int(np.prod(shape) if mask is None else np.count_nonzero(np.asarray(mask)))
-
-        def attempt(runner: Runner, _: State) -> bool:
-            if is_allowed := limiter.allows_adding():
-                work()
-                limiter.count(steps=steps)
-            return is_allowed
-
-        deadline = limiter.deadline()
-        while not self._runner.mutate(attempt, flush=flush):
-            limiter.wait(deadline)

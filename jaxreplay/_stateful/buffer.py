@@ -1,11 +1,12 @@
-"""`StatefulBuffer`: the public methods, each of which calls `Runner.query` or `Runner.mutate`."""
+"""`StatefulBuffer`: the public methods of a buffer that keeps its own state."""
 
 import contextlib
 import functools
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,27 +17,27 @@ from jax.sharding import NamedSharding
 from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._executor import Executor
-from jaxreplay._external.leaves import ExternalLeaves
 from jaxreplay._external.offload import Offload, OffloadedLeaves
-from jaxreplay._methods import executor_of
-from jaxreplay._ops import inputs
+from jaxreplay._external.store import LeafStore, Lease
+from jaxreplay._methods import Methods, executor_of
 from jaxreplay._ops.stats import EpisodeStats, Stats
 from jaxreplay._sample import Sample
 from jaxreplay._saving import description
-from jaxreplay._saving.chunks import Source
-from jaxreplay._saving.loading import load_with_notes
-from jaxreplay._saving.saving import save_with_notes
+from jaxreplay._saving.loading import Loaded, load_with_notes
+from jaxreplay._saving.saving import Save, save
 from jaxreplay._saving.shards import known_saves
 from jaxreplay._schema import Schema, check_limits
 from jaxreplay._sharded import ShardedBuffer
 from jaxreplay._state import State
-from jaxreplay._stateful import compiled
 from jaxreplay._stateful.adds import Adds
 from jaxreplay._stateful.batches import Batches
 from jaxreplay._stateful.devices import Portable, moved_to, replicated
-from jaxreplay._stateful.rate import Limiter, Rate
+from jaxreplay._stateful.jumps import Jumps
+from jaxreplay._stateful.learner import learner
+from jaxreplay._stateful.rate import Rate
 from jaxreplay._stateful.runner import Runner, StoreLostError
-from jaxreplay._stateful.signals import entry_point
+from jaxreplay._stateful.saves import Saves
+from jaxreplay._stateful.signals import entry_point, uninterrupted
 from jaxreplay._step import PyTree, StepId
 from jaxreplay.custom import Sampler, View
 
@@ -45,6 +46,15 @@ T = TypeVar("T")
 
 def runner_of(replay: "StatefulBuffer") -> Runner:
     return replay._runner  # noqa: SLF001
+
+
+def with_leaves(
+    buffer: Buffer, state: State, leaves: LeafStore, **options: Any
+) -> "StatefulBuffer":
+    """A buffer whose `state` has references to `leaves`, which never change."""
+    replay = StatefulBuffer(buffer, state, jumps="keep", **options)
+    runner_of(replay).leaves = leaves
+    return replay
 
 
 class StatefulBuffer:
@@ -65,6 +75,10 @@ class StatefulBuffer:
             `load` or an assignment to `state`.
         offload: Keeps large leaves in host memory or in files, rather than in the state.
         rate: Makes threads wait, so that they sample and add at a set ratio.
+        jumps: What to do with a step whose `obs` is not its env's previous `next_obs`, in an open
+            episode. `"cut"` truncates the episode before it, and `"keep"` does not. By default
+            it is cut with one warning, if a view or option reads several steps together and the
+            env's steps had been following on from each other.
 
     Examples:
         >>> replay = StatefulBuffer(Buffer(100), example=np.zeros(3))
@@ -85,6 +99,7 @@ class StatefulBuffer:
         prefetch: int = 0,
         offload: Offload | None = None,
         rate: Rate | None = None,
+        jumps: Literal["cut", "keep"] | None = None,
     ) -> None:
         executor = executor_of(buffer)
         if not isinstance(device, jax.Device | None):
@@ -101,26 +116,31 @@ class StatefulBuffer:
         prefetch = _arguments.integer("prefetch", prefetch, 0)
         if rate is not None:
             _arguments.instance("rate", rate, Rate, "Rate(8, slack=1024)")
-        external = _external_leaves(executor, example, offload)
-        with jax.default_device(device) if device else contextlib.nullcontext():
-            is_new = isinstance(external, OffloadedLeaves) or not isinstance(example, State)
-            state = buffer.init(external.example if external else example) if is_new else example
+        _arguments.choice("jumps", jumps, ("cut", "keep", None))
+        is_state = isinstance(example, State)
+        given = executor.layout_of(example, on_host=True).given if is_state else None
+        offloaded = _offloaded(executor, given or example, offload)
+        state = example
+        if offloaded or not is_state:
+            with jax.default_device(device) if device else contextlib.nullcontext():
+                state = buffer.init(offloaded.example if offloaded else example)
         self.buffer: Any = buffer
-        self._saves = set(known_saves(buffer) if isinstance(example, State) else ())
+        self._known_saves = set(known_saves(buffer) if is_state else ())
         self._options = {"device": device, "batch_device": batch_device, "prefetch": prefetch}
-        self._options["rate"] = rate
-        self._runner = runner = Runner(
-            executor, state, sharding or device, int(seed) % 2**64, external
-        )
-        self._limiter = Limiter(runner, rate)
-        self._adds = Adds(runner, self._limiter)
-        self._batches = Batches(runner, self._limiter, batch_device, prefetch)
-        if is_new and isinstance(example, State):  # Its leaves move out a chunk at a time.
+        self._options |= {"rate": rate, "jumps": jumps}
+        leaves = offloaded or LeafStore(state.layout)
+        self._runner = Runner(executor, state, sharding or device, int(seed) % 2**64, leaves, rate)
+        self._jumps = Jumps(self._runner, jumps)
+        self._jumps.forget(is_empty=not is_state)
+        self._adds = Adds(self._runner, self._jumps)
+        self._batches = Batches(self._runner, batch_device, prefetch)
+        self._saves = Saves(self._runner)
+        if is_state and offloaded:  # Its leaves move out a chunk at a time.
             with tempfile.TemporaryDirectory() as folder:
-                save_with_notes(folder, buffer, example, {}, False, False, known=set())
+                save(folder, buffer, example)
                 self.load(folder)
-        elif rate and not is_new:
-            self._limiter.start_from(self.size())
+        elif is_state and rate:
+            self._runner.limiter.restart(self.size())
 
     def __enter__(self) -> "StatefulBuffer":
         return self
@@ -132,24 +152,22 @@ class StatefulBuffer:
     def close(self) -> None:
         """Wakes every waiting call with `Closed`, and refuses later adds with it too.
 
-        The buffer can still be saved and sampled, and sampling no longer waits. Leaving a `with`
-        block closes it.
+        It then waits for a save in the background, and releases a dataset's files. The buffer can
+        still be saved and sampled, and sampling no longer waits: below a rate's `min_size` it
+        raises `Closed`. Leaving a `with` block closes it.
         """
-        with self._runner.lock:
-            self._limiter.close()
+        self._runner.locked(self._runner.limiter.close)
+        self._runner.leaves.close()
+        self._saves.finish()
 
-    def _refuse_if_external(self, what: str, fix: str) -> None:
-        if external := self._runner.external:
-            raise external.refuse(what, fix)
-
-    def _refuse_if_read_only(self, what: str) -> None:
-        if (external := self._runner.external) and not isinstance(external, OffloadedLeaves):
-            fix = "Its buffer is read-only. Use datasets.load for one that you can change or save."
-            raise external.refuse(what, fix)
+    @property
+    def closed(self) -> bool:
+        """Whether `close` was called. A learner's thread can loop `while not replay.closed`."""
+        return self._runner.limiter.closed
 
     def __repr__(self) -> str:
         with contextlib.suppress(TypeError, StoreLostError):  # Error messages may call repr.
-            return self._runner.query(lambda _, x: f"StatefulBuffer({self.buffer!r}, {x!r})")
+            return f"StatefulBuffer({self.buffer!r}, {self._current_state()!r})"
         return f"StatefulBuffer({self.buffer!r})"
 
     def __len__(self) -> int:
@@ -160,24 +178,21 @@ class StatefulBuffer:
         notes: dict[str, Any] = {"seed": self._runner.seed, "draws": self._runner.draws}
         if pending := self._batches.pending():
             notes["prefetched"] = pending
-        if self._limiter.rate:
-            notes["rate"] = {"added": self._limiter.added, "rows": self._limiter.rows}
-        return notes
+        return notes | self._runner.limiter.notes()
 
     def _restore(self, notes: dict[str, Any]) -> None:
         self._runner.seed = notes.get("seed", self._runner.seed)
         self._runner.draws = notes.get("draws", self._runner.draws)
         self._batches.reset(notes.get("prefetched", ()))
-        if self._limiter.rate and "rate" in notes:
-            self._limiter.start_from(0)
-            self._limiter.count(notes["rate"]["added"], notes["rate"]["rows"])
+        if "rate" in notes:
+            self._runner.limiter.resume(**notes["rate"])
 
+    @entry_point
     def _snapshot(self, copy: Callable[[Array], Any]) -> tuple[State, dict[str, Any]]:
-        def snapshot(_: Runner, state: State) -> tuple[State, dict[str, Any]]:
-            return jax.tree.map(copy, state), self._notes() | {"saves": set(self._saves)}
-
-        self._refuse_if_external("Pickling or copying", "Use save and load, or open it again.")
-        return self._runner.mutate(snapshot)
+        self._runner.leaves.check_call("Pickling or copying")
+        notes: dict[str, Any] = {"saves": set(self._known_saves)}
+        with self._runner.frozen(lambda: notes.update(self._notes())) as (state, _):
+            return uninterrupted(jax.tree.map, copy, state), notes
 
     def __getstate__(self) -> tuple[Any, ...]:
         buffer = Portable(self.buffer) if isinstance(self.buffer, ShardedBuffer) else self.buffer
@@ -187,7 +202,7 @@ class StatefulBuffer:
         buffer, options, state, notes = pickled
         StatefulBuffer.__init__(self, buffer, state, **options)
         self._restore(notes)
-        self._saves = notes.get("saves", set())
+        self._known_saves = notes.get("saves", set())
 
     def __deepcopy__(self, memo: Any = None) -> "StatefulBuffer":
         copy = object.__new__(type(self))
@@ -199,46 +214,59 @@ class StatefulBuffer:
     @property
     def state(self) -> State:
         """The current state, valid until the next update. A state assigned to it is taken over."""
-        self._refuse_if_external("state", "It lacks the large leaves: use this buffer's methods.")
-        return self._runner.query(lambda _, state: state)
+        self._runner.leaves.check_call("state")
+        return self._current_state()
 
     @state.setter
+    @entry_point
     def state(self, state: State) -> None:
-        self._refuse_if_external("Assigning to state", "Use save and load.")
-        self._runner.mutate(self._replace_state, Source(None, state, None, 0), None, flush=False)
-        self._saves |= known_saves(self.buffer)
-
-    def _replace_state(self, runner: Runner, _: State, source: Source, notes: Any) -> None:
-        """`notes` are those of a save, or `None` for a state that was assigned."""
-        state = source.state
-        if runner.executor.layout_of(state, on_host=True) != runner.layout:
+        runner = self._runner
+        runner.leaves.check_call("Assigning to state")
+        if runner.executor.layout_of(state, on_host=True) != runner.shapes.layout:
             theirs = description.describe(state.layout.given)
-            leaf = description.difference(theirs, runner.layout.given, "the state")
+            leaf = description.difference(theirs, runner.shapes.layout.given, "the state")
             raise ValueError(
                 f"state has another example than this buffer: {leaf or 'its flags or containers'}. "
                 "Make a buffer for it: StatefulBuffer(buffer, state)."
             )
-        runner.set_state(jax.device_put(state, runner.device))
-        runner.staged.clear()
-        if runner.external:
-            runner.external.wait()
-            runner.external = source.external
-        if self._limiter.rate and (notes is not None or not self._limiter.added):
-            self._limiter.start_from(runner.size(runner.state).item())
-        self._restore(notes or {})
+        self._replace(Loaded(state, runner.leaves, {}), keeps_counts=True)
+        self._known_saves |= known_saves(self.buffer)
+
+    @entry_point
+    def _current_state(self) -> State:
+        runner = self._runner
+        return runner.retry(runner.locked, lambda: runner.flush() or runner.usable_state())
+
+    def _replace(self, new: Loaded, keeps_counts: bool = False) -> None:
+        """With `keeps_counts`, a rate's counts go on if they have reached its `min_size`."""
+        runner, limiter = self._runner, self._runner.limiter
+        state = jax.device_put(new.state, runner.device)
+        is_counting = keeps_counts and limiter.rate and limiter.added >= limiter.rate.min_size
+        size = int(self.buffer.size(state)) if limiter.rate and not is_counting else 0
+
+        def swap() -> None:
+            runner.set_state(state)
+            runner.staged.clear()
+            runner.leaves = new.leaves
+            self._jumps.forget()
+            if not is_counting:
+                limiter.restart(max(size, limiter.added) if keeps_counts else size)
+            limiter.notice_write()
+            self._restore(new.notes)
+
+        runner.locked(swap)
 
     def _to_batch_devices(self, result: T) -> T:
         return moved_to(replicated(self._batches.device), result)
 
     def add(self, step: PyTree, mask: Any = None, *, env_ids: Any = None) -> None:
         """Adds a step. With `env_ids`, `[n]` distinct envs, leaves and `mask` are `[n, ...]`."""
-        if self._runner.external:
-            self._refuse_if_read_only("add")
+        self._runner.leaves.check_call("add")
         self._adds.add(step, mask, env_ids)
 
     def extend(self, steps: PyTree, mask: Any = None, *, env_ids: Any = None) -> None:
         """As `Buffer.extend`: leaves are `[T, E, ...]`, or with `env_ids` `[T, n, ...]`."""
-        self._refuse_if_read_only("extend")
+        self._runner.leaves.check_call("extend")
         self._adds.extend(steps, mask, env_ids)
 
     @entry_point
@@ -259,7 +287,41 @@ class StatefulBuffer:
         self, batch_size: int, *, beta: Any = None, fields: Sequence[str] | None = None
     ) -> Sample[Any]:
         """As `Buffer.take`, without prefetching. If it raises, as on Ctrl-C, it takes nothing."""
-        return self._batches.take(batch_size, beta, fields)
+        return self._batches.take(_arguments.integer("batch_size", batch_size, 0), beta, fields)
+
+    @entry_point
+    def warm_up(self, batch_size: int | None = None, **sample_arguments: Any) -> None:
+        """Compiles now what `add` and `save` will need, so that a control loop never stalls.
+
+        It changes no step, count or key. `extend`, `env_ids` and functions from `jit` compile at
+        their first use, for which no other thread waits.
+
+        Args:
+            batch_size: Also compiles `sample` or `take`, and `update_priorities`, for this size.
+            **sample_arguments: Those that `sample` or `take` will get, such as `beta`.
+
+        Examples:
+            >>> replay = StatefulBuffer(Buffer(100), 0.0)
+            >>> replay.warm_up(32)
+            >>> len(replay)
+            0
+        """
+        if batch_size is None and sample_arguments:
+            raise TypeError(
+                f"{min(sample_arguments)} is for sample. Give warm_up a batch_size too."
+            )
+        if unknown := sample_arguments.keys() - {"view", "beta", "sampler", "fields"}:
+            raise TypeError(f"warm_up takes the arguments of sample, but got {min(unknown)!r}.")
+        if batch_size is not None:
+            size = _arguments.integer("batch_size", batch_size, 0)
+            batch = self._batches.warm_up(size, **sample_arguments)
+            if "masses" in self._runner.shapes.entries:  # Values may come from either side.
+                for values in (batch.weight, np.zeros(size, np.float32)):
+                    self.update_priorities(batch.anchor, values, mask=False)
+        self._adds.warm_up()
+        self._saves.compile()
+        self._runner.can_sample()
+        self.size()
 
     def jit(
         self, fn: Callable[..., tuple[State, T]], *, rows: int = 0, **jit_options: Any
@@ -292,120 +354,87 @@ class StatefulBuffer:
         """
         if not callable(fn):
             raise TypeError(f"fn must be a function, got {fn!r}.")
-        self._refuse_if_external("jit", "Compile the learner with jax.jit, and pass it sample().")
+        self._runner.leaves.check_call("jit")
         rows = _arguments.integer("rows", rows, 0)
-        limiter = self._limiter
-        options = compiled.jit_options(fn, jit_options)
-        make = functools.partial(
-            compiled.after_adds, self._runner.executor, self._runner.staging.packing, fn
-        )
-        keeping = make(**options)
-        donating = make(**options | {"donate_argnums": (0, *options["donate_argnums"])})
-
-        def run(runner: Runner, _: State, args: Any, kwargs: Any) -> Any:
-            if (
-                rows
-                and limiter.applies
-                and not (limiter.allows_sampling() and limiter.can_sample())
-            ):
-                return None
-            jitted = donating if compiled.may_donate() else keeping
-            result = runner.run_after_adds(jitted, runner.draws + 1, args, kwargs)
-            runner.draws += 1
-            limiter.count(rows=rows)
-            return (result,)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            deadline = limiter.deadline()
-            while (done := self._runner.mutate(run, args, kwargs, flush=False)) is None:
-                limiter.wait(deadline, limiter.can_sample)
-            return done[0]
-
-        return call
+        return learner(self._runner, self._jumps, fn, rows, jit_options)
 
     def num_anchors(self, *, view: View | None = None) -> int:
         """As `Buffer.num_anchors`."""
-        return int(self._runner.fetch(self._runner.query(Runner.num_anchors, view=view)))
+        return self._runner.fetch(self._runner.call(Methods.num_anchors, view=view))
 
     def can_sample(self, *, view: View | None = None, sampler: Sampler | None = None) -> bool:
         """As `Buffer.can_sample`."""
-        return self._runner.fetch(self._runner.query(Runner.can_sample, view=view, sampler=sampler))
+        return self._runner.fetch(self._runner.call(Methods.can_sample, view=view, sampler=sampler))
 
     def size(self) -> int:
         """As `Buffer.size`."""
-        return int(self._runner.fetch(self._runner.query(Runner.size)))
+        return self._runner.fetch(self._runner.call(Methods.size))
 
     def waiting(self) -> Array:
         """As `Buffer.waiting`."""
-        return self._runner.query(Runner.waiting)
+        return self._runner.call(Methods.waiting)
 
     def end_episodes(
         self, mask: Any = None, *, terminated: Any = False, env_ids: Any = None
     ) -> None:
         """As `Buffer.end_episodes`. With `env_ids`, the other arguments have only those envs."""
-        self._refuse_if_read_only("end_episodes")
+        self._runner.leaves.check_call("end_episodes")
         self._adds.end_episodes(mask, terminated, env_ids)
 
     def clear(self, *, keep_stats: bool = False) -> None:
         """As `Buffer.clear`. It drops the prefetched batches too, and resets a `rate`'s counts."""
-        self._evict(Runner.clear, keep_stats=keep_stats)
+
+        def restart(_: None) -> None:
+            self._batches.reset()
+            self._runner.limiter.restart(0)
+
+        self._runner.leaves.check_call("clear")
+        self._runner.call(Methods.clear, keep_stats=keep_stats, then=restart)
 
     def trim(self, *, last: Any = None, by: str | None = None, at_least: Any = None) -> None:
         """As `Buffer.trim`. It drops the prefetched batches too."""
-        self._evict(Runner.trim, last=last, by=by, at_least=at_least)
+        self._runner.leaves.check_call("trim")
+        self._runner.leaves.check_trim(by)
+        arguments = {"last": last, "by": by, "at_least": at_least}
+        self._runner.call(Methods.trim, **arguments, then=lambda _: self._batches.reset())
 
-    def _evict(self, method: Callable[..., Any], **arguments: Any) -> None:
-        def evict(runner: Runner, state: State) -> None:
-            method(runner, state, **arguments)
-            self._batches.reset()
-            if method is Runner.clear:
-                self._limiter.start_from(0)
+    def _with_lease(self, result: T) -> tuple[T, Lease]:
+        return result, self._runner.leaves.lease(result)
 
-        self._refuse_if_read_only(method.__name__)
-        self._runner.mutate(evict)
-
+    @entry_point
     def contents(self, *, fields: Sequence[str] | None = None) -> Sample[Any]:
         """As `Buffer.contents`. It stays on the store's device."""
-        return self._runner.mutate(
-            lambda runner, state: runner.resolved(
-                runner.contents(state, fields=fields), stacks=False
-            )
-        )
+        steps, lease = self._runner.call(Methods.contents, fields=fields, then=self._with_lease)
+        return uninterrupted(lease.resolve, steps, self._runner.device, False)
 
+    @entry_point
     def read(
         self, id: StepId, *, view: View | None = None, fields: Sequence[str] | None = None
     ) -> Sample[Any]:
         """As `Buffer.read`."""
-
-        def read(runner: Runner, state: State) -> Sample[Any]:
-            return runner.resolved(
-                runner.with_key(state, Runner.read, id=id, view=view, fields=fields)
-            )
-
-        return self._to_batch_devices(self._runner.mutate(read))
+        arguments = {"id": id, "view": view, "fields": fields}
+        rows, lease = self._runner.call_with_key(Methods.read, **arguments, then=self._with_lease)
+        return self._to_batch_devices(uninterrupted(lease.resolve, rows, self._runner.device))
 
     def epoch(
         self, batch_size: int, *, view: View | None = None, fields: Sequence[str] | None = None
     ) -> StepId:
         """As `Buffer.epoch`."""
-        return self._runner.mutate(
-            Runner.with_key, Runner.epoch, batch_size=batch_size, view=view, fields=fields
-        )
+        arguments = {"batch_size": batch_size, "view": view, "fields": fields}
+        return self._runner.call_with_key(Methods.epoch, **arguments)
 
     def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
         """As `Buffer.shift`."""
-        return self._to_batch_devices(self._runner.query(Runner.shift, id, offset, clip=clip))
+        return self._to_batch_devices(self._runner.call(Methods.shift, id, offset, clip=clip))
 
     def steps_left(self, id: StepId) -> Array:
         """As `Buffer.steps_left`."""
-        return self._to_batch_devices(self._runner.query(Runner.steps_left, id))
+        return self._to_batch_devices(self._runner.call(Methods.steps_left, id))
 
     def future(self, id: StepId, *, gamma: Any = None, min_offset: Any = 0) -> StepId:
         """As `Buffer.future`."""
-        later = self._runner.mutate(
-            Runner.with_key, Runner.future, id=id, gamma=gamma, min_offset=min_offset
-        )
-        return self._to_batch_devices(later)
+        arguments = {"id": id, "gamma": gamma, "min_offset": min_offset}
+        return self._to_batch_devices(self._runner.call_with_key(Methods.future, **arguments))
 
     def write(
         self,
@@ -417,46 +446,41 @@ class StatefulBuffer:
         mask: Any = None,
     ) -> None:
         """As `Buffer.write`."""
-        self._refuse_if_read_only("write")
-        if external := self._runner.external:
-            given = {"extras": extras, "reward": reward, "action": action}
-            external.check_write(inputs.writes(external.layout, inputs.ids("id", id), given))
-        self._runner.mutate(
-            Runner.write, id, extras=extras, reward=reward, action=action, mask=mask
-        )
+        leaves = self._runner.leaves
+        leaves.check_call("write")
+        given = {"extras": extras, "reward": reward, "action": action}
+        leaves.check_write(id, given)
+        self._runner.call(Methods.write, id, **given, mask=mask)
 
     def update_priorities(self, anchor: StepId, values: Any, *, mask: Any = None) -> None:
         """As `Buffer.update_priorities`."""
-        self._runner.mutate(Runner.update_priorities, anchor, values, mask=mask)
+        self._runner.call(Methods.update_priorities, anchor, values, mask=mask)
 
     def reset_largest_priority(self) -> None:
         """As `Buffer.reset_largest_priority`."""
-        self._runner.mutate(Runner.reset_largest_priority)
+        self._runner.call(Methods.reset_largest_priority)
 
     def episode_stats(self) -> EpisodeStats:
         """As `Buffer.episode_stats`."""
-        return self._runner.query(Runner.episode_stats)
+        return self._runner.call(Methods.episode_stats)
 
     def obs_stats(self) -> tuple[PyTree, PyTree]:
         """As `Buffer.obs_stats`."""
-        stats = self._runner.query(Runner.obs_stats)
-        external = self._runner.external
-        return self._to_batch_devices(external.obs_stats(stats) if external else stats)
+        stats = self._runner.call(Methods.obs_stats)
+        return self._to_batch_devices(self._runner.leaves.obs_stats(stats))
 
     @entry_point
     def normalize_obs(self, obs: PyTree) -> PyTree:
         """As `Buffer.normalize_obs`."""
         obs = self._runner.to_store_devices(obs)
-        normalize = functools.partial(self._runner.query, Runner.normalize_obs)
-        external = self._runner.external
-        return self._to_batch_devices(
-            external.around(normalize, obs) if external else normalize(obs)
-        )
+        normalize = functools.partial(self._runner.call, Methods.normalize_obs)
+        return self._to_batch_devices(self._runner.leaves.around(normalize, obs))
 
     def stats(self) -> Stats:
         """As `Buffer.stats`."""
-        return self._runner.query(Runner.stats)
+        return self._runner.call(Methods.stats)
 
+    @entry_point
     def save(
         self,
         path: str | os.PathLike[str],
@@ -464,18 +488,30 @@ class StatefulBuffer:
         overwrite: bool = False,
         progress: bool = False,
         verify: bool = True,
-    ) -> None:
-        """As `jaxreplay.save`, with the key. Saving does not change what the run draws."""
+        wait: bool = True,
+    ) -> Future[None] | None:
+        """Writes the steps, the key and a rate's counts to a folder. It changes no later draw.
 
-        def save(runner: Runner, state: State) -> None:
-            options = overwrite, progress, verify
-            external: Any = runner.external
-            save_with_notes(
-                path, self.buffer, state, self._notes(), *options, self._saves, external
-            )
+        Args:
+            path: As for `jaxreplay.save`, and so are `overwrite`, `progress` and `verify`.
+            wait: With `False`, it returns a `Future` once what must be written is copied to the
+                host, and writes in the background. A failure is raised by its `result()`, or
+                else by the next `save` or `close`. Those wait for it, and so does Python's exit.
 
-        self._refuse_if_read_only("save")
-        self._runner.query(save)
+        Examples:
+            >>> import tempfile
+            >>> replay = StatefulBuffer(Buffer(8), 0)
+            >>> with tempfile.TemporaryDirectory() as folder, replay:
+            ...     saving = replay.save(folder, wait=False)
+            ...     replay.add(7)
+            >>> saving.done()
+            True
+        """
+        leaves = self._runner.leaves
+        leaves.check_call("save")
+        options = self._known_saves, overwrite, progress, verify
+        new = functools.partial(Save, path, self.buffer, leaves.layout, *options)
+        return self._saves.save(new, self._notes, _arguments.boolean("wait", wait))
 
     @entry_point
     def load(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
@@ -483,23 +519,24 @@ class StatefulBuffer:
 
         An empty buffer gives up its memory first. Any other holds both stores for a moment.
         """
-        self._refuse_if_read_only("load")
+        self._runner.leaves.check_call("load")
         runner = self._runner
-        with runner.lock, jax.default_device(min(runner.device_set, key=lambda device: device.id)):
-            with contextlib.suppress(StoreLostError):
-                runner.mutate(Runner.free_tables)
-            external: Any = runner.external
-            loaded = load_with_notes(
-                path, self.buffer, runner.user_layout.given, progress, self._saves, external
-            )
-            runner.mutate(self._replace_state, *loaded, flush=False)
+        with contextlib.suppress(StoreLostError):
+            runner.free_tables()
+        device = min(runner.device_set, key=lambda device: device.id)
+        with runner.leaves.writing(), jax.default_device(device):
+            old = runner.leaves
+            options = old.layout.given, progress, self._known_saves
+            self._replace(load_with_notes(path, self.buffer, *options, lambda _: old.emptied()))
 
 
-def _external_leaves(executor: Executor, example: PyTree, offload: Any) -> ExternalLeaves | None:
-    if offload is None or isinstance(offload, ExternalLeaves):  # The latter from `datasets.open`.
-        return offload
+def _offloaded(
+    executor: Executor, example: Schema | PyTree, offload: Any
+) -> OffloadedLeaves | None:
+    if offload is None:
+        return None
     _arguments.instance("offload", offload, Offload, 'Offload("obs/pixels")')
-    if isinstance(example, State):
-        return OffloadedLeaves(executor, executor.layout_of(example).given, offload)
-    check_limits(example)
-    return OffloadedLeaves(executor, Schema.of(example), offload)
+    if not isinstance(example, Schema):
+        check_limits(example)
+        example = Schema.of(example)
+    return OffloadedLeaves(executor, example, offload)

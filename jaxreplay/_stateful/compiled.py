@@ -1,14 +1,12 @@
 """A `StatefulBuffer`'s jitted functions. Those that donate return the new state and a result."""
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
@@ -19,12 +17,11 @@ from jaxreplay._executor import Executor
 from jaxreplay._ops import read, write
 from jaxreplay._ops.op import Op
 from jaxreplay._state import State
-from jaxreplay._stateful.signals import interruptible
+from jaxreplay._stateful.jitted import Jitted
 from jaxreplay._stateful.staging import HEADER, Packing
-from jaxreplay._xla import ordering_options
 
-AfterAdds = list[Callable[..., Any]]
-"""Two jitted functions, indexed by whether the waiting steps may have `first`."""
+AfterAdds = list[Jitted]
+"""Two functions, indexed by whether the waiting steps may have `first`."""
 
 
 def may_donate() -> bool:
@@ -35,7 +32,7 @@ def may_donate() -> bool:
 
 def after_adds(executor: Executor, packing: Packing, fn: Any, **options: Any) -> AfterAdds:
     return [
-        jax.jit(_after_adds(executor, packing, fn, has_first), **options)
+        Jitted(_after_adds(executor, packing, fn, has_first), **options)
         for has_first in (False, True)
     ]
 
@@ -56,10 +53,9 @@ def _after_adds(
                 return executor.run(write.add, state, step, mask)
             return executor.run(write.ON_SOME_ENVS[write.add], state, envs, step, mask)
 
-        with interruptible():
-            single = len(rows) == 1
-            new = add(0, state) if single else lax.fori_loop(0, signed(words[0]), add, state)
-            result = fn(new, as_key(words[1:HEADER]), *args, **kwargs)
+        single = len(rows) == 1
+        new = add(0, state) if single else lax.fori_loop(0, signed(words[0]), add, state)
+        result = fn(new, as_key(words[1:HEADER]), *args, **kwargs)
         _check_result(state, result)
         return result[0], result[1]
 
@@ -86,7 +82,6 @@ def _check_result(state: State, result: Any) -> None:
     )
 
 
-@interruptible()
 def _draw(executor: Executor, state: State, key: Array, choice: Any, beta: Any, shape: Any) -> Any:
     """Returns a list of batches, and `can_sample`. `choice` is None by default, to save transfers.
 
@@ -109,8 +104,8 @@ def _draw(executor: Executor, state: State, key: Array, choice: Any, beta: Any, 
 
 
 @cached
-def draw(executor: Executor) -> Any:
-    return jax.jit(functools.partial(_draw, executor), static_argnums=4)
+def draw(executor: Executor) -> Jitted:
+    return Jitted(functools.partial(_draw, executor), static_argnums=[4])
 
 
 @cached
@@ -120,50 +115,16 @@ def advance(executor: Executor, packing: Packing) -> AfterAdds:
     def advance(state: State, key: Array, choice: Any, beta: Any, shape: Any) -> Any:
         return state, None if shape is None else _draw(executor, state, key, choice, beta, shape)
 
-    return after_adds(executor, packing, advance, donate_argnums=0, static_argnums=4)
+    return after_adds(executor, packing, advance, donate_argnums=0, static_argnums=[4])
 
 
 @cached
-def single_op(executor: Executor, op: Op) -> Any:
+def single_op(executor: Executor, op: Op) -> Jitted:
     """Jits one op, without the waiting steps. The state is donated to an op that writes."""
 
     def run(state: State, *args: Any, **static: Any) -> Any:
-        with interruptible():
-            result = executor.run(op, state, *args, **static)
+        result = executor.run(op, state, *args, **static)
         return (result, None) if op.writes else result
 
     run.__name__ = op.body.__name__
-    return jax.jit(run, static_argnames=op.static, donate_argnums=(0,) * op.writes)
-
-
-def jit_options(fn: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Shifts the positions in options for `jax.jit` past the state and the key."""
-    options = dict(given)
-    bound = functools.partial(fn, None, None)
-    try:
-        parameters = enumerate(inspect.signature(bound).parameters.values())
-    except ValueError:
-        raise TypeError(f"fn must take (state, key, *args), got {fn!r}.") from None
-    either_way = {i: p.name for i, p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
-    for kind in ("static", "donate"):
-        nums = given.get(f"{kind}_argnums")
-        names = given.get(f"{kind}_argnames")
-        if names is not None:
-            names = [names] if isinstance(names, str) else list(names)
-        # As in `jax.jit`, an option that is left out is inferred from the other.
-        if nums is None:
-            nums = [i for i, name in either_way.items() if name in (names or ())]
-        nums = [operator.index(i) for i in (nums if np.iterable(nums) else [nums])]
-        if names is None:
-            names = [either_way[i] for i in nums if i in either_way]
-        unshifted: dict[str, Any] = {f"{kind}_argnums": nums, f"{kind}_argnames": names}
-        jax.jit(bound, **unshifted)  # Validates them, with the user's positions in its errors.
-        options |= unshifted | {f"{kind}_argnums": [i + 2 if i >= 0 else i for i in nums]}
-    if "in_shardings" in options:
-        if not isinstance(options["in_shardings"], tuple | list):
-            raise TypeError("in_shardings must be a tuple, with an entry per argument.")
-        options["in_shardings"] = (None, None, *options["in_shardings"])
-    if "out_shardings" in options:
-        options["out_shardings"] = (None, options["out_shardings"])
-    options["compiler_options"] = ordering_options() | (given.get("compiler_options") or {})
-    return options
+    return Jitted(run, static_argnames=op.static, donate_argnums=(0,) * op.writes)

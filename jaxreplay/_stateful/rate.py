@@ -2,24 +2,20 @@
 
 import contextlib
 import dataclasses
-import math
 import queue
 import time
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxreplay import _arguments
 from jaxreplay._config import Config
-from jaxreplay._state import State
-from jaxreplay._stateful.runner import Runner
+from jaxreplay._stateful.signals import wait_for
 
-# Adds and samples wake the waiting calls. This often, they also notice any other change.
-_POLL_SECONDS = 0.05
+T = TypeVar("T")
 
 
 class Closed(RuntimeError):
-    """The `StatefulBuffer` was closed: before an add, or while a call was waiting.
+    """The `StatefulBuffer` was closed: before an add, while a call waited, or below `min_size`.
 
     Examples:
         >>> from jaxreplay import Buffer, StatefulBuffer
@@ -73,124 +69,167 @@ class Rate(Config):
             raise ValueError("rows_per_step must be above 0. To limit nothing, leave rate out.")
 
 
-@dataclasses.dataclass(eq=False)
-class _Waiter:
-    is_sampler: bool
-    is_starved: bool = False
-    """Whether the ratio lets it sample, but there is nothing for it to draw."""
-    # Unlike a condition's, its methods are single C calls, which Ctrl-C cannot leave half done.
-    wakeups: queue.SimpleQueue[None] = dataclasses.field(default_factory=queue.SimpleQueue)
+class _NotYet(Exception):
+    """The call must wait, and then try again."""
+
+
+class Ticket:
+    """One call that adds or samples, from its first attempt to its last.
+
+    Attributes:
+        changes: `Limiter`'s count of changes to the store, when this attempt began.
+        is_starved: The ratio lets it sample, but since the last change it found nothing to draw.
+        is_excused: It may add whatever the ratio, since there is nothing to draw.
+    """
+
+    changes = 0
+    is_starved = False
+    is_excused = False
+    has_waited = False
+
+    def __init__(self, is_sampler: bool) -> None:
+        self.is_sampler = is_sampler
+        # Unlike a condition's, its methods are single C calls, which Ctrl-C cannot leave half done.
+        self.wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def is_woken(self, seconds: float | None) -> bool:
+        woken = False
+        with contextlib.suppress(queue.Empty):
+            woken = self.wakeups.get(timeout=seconds)
+            while True:
+                self.wakeups.get_nowait()
+        return woken
 
 
 class Limiter:
-    """Counts the steps and rows of one buffer. The counts change only under the runner's lock."""
+    """Counts the steps and rows of one buffer, and makes calls wait. Change it under `lock`."""
 
-    def __init__(self, runner: Runner, rate: Rate | None) -> None:
+    def __init__(self, rate: Rate | None, lock: Any) -> None:
         self.rate = rate
         self.closed = False
         self.added = 0
         self.rows: float = 0
-        self._runner = runner
-        self._waiters: set[_Waiter] = set()
-        self._last_answer: tuple[Any, bool] = (lambda: None, False)
+        self._lock = lock
+        self._changes = 0
+        self._tickets: set[Ticket] = set()
 
-    @property
-    def applies(self) -> bool:
-        """Once the buffer is closed, no more steps can come, so the ratio no longer holds."""
-        return self.rate is not None and not self.closed
+    def admit(self, attempt: Callable[[Ticket], T], can_sample: Any = None) -> T:
+        """Calls `attempt` until `check` and `starve` let it finish, and waits in between.
 
-    def _lead(self, rate: Any) -> float:
+        An add gives `can_sample`, which asks the device. Call this without the lock.
+        """
+        ticket = Ticket(is_sampler=can_sample is None)
+        start = time.monotonic()
+        try:
+            self._tickets.add(ticket)  # Before the attempt, so that it misses no change.
+            while True:
+                ticket.changes = self._changes
+                try:
+                    return attempt(ticket)
+                except _NotYet:
+                    pass
+                ticket.is_excused = not (ticket.is_sampler or can_sample())
+                if not ticket.is_excused:
+                    self._wait(ticket, time.monotonic() - start)
+        finally:
+            self._tickets.discard(ticket)
+
+    def _wait(self, ticket: Ticket, waited: float) -> None:
+        rate: Any = self.rate
+        left = None if rate.timeout is None else rate.timeout - waited
+        ticket.has_waited = True
+        if (left is not None and left <= 0) or not wait_for(ticket.is_woken, left):
+            call, wanted = (
+                ("Sampling", "more steps") if ticket.is_sampler else ("Adding", "samples")
+            )
+            raise TimeoutError(
+                f"{call} waited {rate.timeout:g} s for "
+                f"{'something to draw' if ticket.is_starved else wanted}: {self.rows:,.0f} rows "
+                f"have been sampled and {self.added:,} steps added, under {rate!r}. Check that "
+                "another thread is at work, or raise timeout."
+            )
+
+    def check(self, ticket: Ticket) -> None:
+        """Ends the attempt unless the counts let the call go on."""
+        if not self.closed:
+            if not (ticket.is_excused or self._allows(ticket)):
+                raise _NotYet
+        elif ticket.has_waited:
+            raise Closed("This buffer was closed while the call was waiting.")
+        elif not ticket.is_sampler:
+            raise Closed("This buffer is closed, so it takes no more steps.")
+        elif self.rate and self.added < self.rate.min_size:
+            added = f"{self.added:,} steps, and sampling needs min_size={self.rate.min_size}"
+            raise Closed(f"This buffer was closed after {added}.")
+
+    def starve(self, ticket: Ticket) -> None:
+        """For a sampler that found nothing to draw: ends the attempt, if more steps may come."""
+        with self._lock:
+            if self.rate and not (self.closed and not ticket.has_waited):
+                ticket.is_starved = ticket.changes == self._changes
+                self._wake(lambda other: not other.is_sampler)
+                raise _NotYet
+
+    def _allows(self, ticket: Ticket) -> bool:
+        if (rate := self.rate) is None:
+            return True
+        if ticket.is_sampler:
+            return self.added >= rate.min_size and self._lead(rate) <= rate.slack
+        # A learner may wait for what the default view does not: a queue, or a longer window.
+        return self._lead(rate) >= -rate.slack or any(x.is_starved for x in tuple(self._tickets))
+
+    def _lead(self, rate: Rate) -> float:
         return self.rows - rate.rows_per_step * (self.added - rate.min_size)
 
-    def start_from(self, size: int) -> None:
-        """Counts steps that came with no counts as if they had been sampled at the ratio."""
-        self.added = size
-        self.rows = self.rate.rows_per_step * max(size - self.rate.min_size, 0) if self.rate else 0
-        self.wake()
+    def _wake(self, which: Callable[[Ticket], bool]) -> None:
+        for ticket in filter(which, tuple(self._tickets)):
+            ticket.wakeups.put(True)
 
-    def count(self, steps: int = 0, rows: int = 0) -> None:
-        self.added += steps
+    def count_rows(self, rows: int) -> None:
         self.rows += rows
-        self.wake()
+        if self.rate:
+            self._wake(self._allows)
+
+    def count_steps(self, steps: int) -> None:
+        """A starved learner lets one add through, and must then look again."""
+        self.added += steps
+        self._changes += 1
+        for ticket in tuple(self._tickets):
+            ticket.is_starved = False
+        self.count_rows(0)
+
+    def notice_write(self) -> None:
+        """Any write may give a learner something to draw, or take its last anchor."""
+        if self.rate:
+            self.count_steps(0)
+            self._wake(lambda ticket: not ticket.is_sampler)
 
     def close(self) -> None:
         self.closed = True
-        self.wake()
+        self._wake(lambda _: True)
 
-    def wake(self) -> None:
-        for waiter in tuple(self._waiters):
-            if self.allows_sampling() if waiter.is_sampler else self._needs_steps():
-                waiter.wakeups.put(None)
+    def restart(self, added: int, lead: float = 0) -> None:
+        """Counts `added` steps, and as many rows as put the learner `lead` ahead."""
+        self.added, self.rows = added, 0
+        if (rate := self.rate) and added >= rate.min_size:
+            self.rows = lead + rate.rows_per_step * (added - rate.min_size)
+        self.notice_write()
 
-    def allows_sampling(self) -> bool:
-        rate = self.rate
-        return (
-            not rate
-            or self.closed
-            or (self.added >= rate.min_size and self._lead(rate) <= rate.slack)
-        )
+    def notes(self) -> dict[str, Any]:
+        """What `resume` needs."""
+        if (rate := self.rate) is None:
+            return {}
+        settings = [rate.rows_per_step, rate.min_size, rate.slack]
+        return {"rate": {"added": self.added, "rows": self.rows, "settings": settings}}
 
-    def _needs_steps(self) -> bool:
-        if not self.rate or self.closed or self._lead(self.rate) >= -self.rate.slack:
-            return True
-        # A learner may wait for what the default view does not: a queue, or a longer window.
-        return any(waiter.is_starved for waiter in tuple(self._waiters))
+    def resume(self, added: int, rows: float, settings: list[Any] | None = None) -> None:
+        """Under another `Rate` than the one that counted, the lead carries over within the slack.
 
-    def allows_adding(self) -> bool:
-        if self.closed:
-            raise Closed("This buffer is closed, so it takes no more steps.")
-        return self._needs_steps() or not self.can_sample()
-
-    def can_sample(self) -> bool:
-        """That of the default view. The device is asked once for each state."""
-
-        def ask(runner: Runner, state: State) -> bool:
-            if self._last_answer[0]() is not state.counters:
-                self._last_answer = weakref.ref(state.counters), runner.can_sample(state).item()
-            return self._last_answer[1]
-
-        return self._runner.query(ask)
-
-    def deadline(self) -> float:
-        timeout = self.rate.timeout if self.rate else None
-        return time.monotonic() + (math.inf if timeout is None else timeout)
-
-    def wait(self, deadline: float, has_rows: Callable[[], bool] | None = None) -> None:
-        """Returns once sampling may go on and `has_rows`; or without that, once adding may.
-
-        Call it without the lock, and check again once you hold it.
+        Saves before version 4 have no `settings`.
         """
-        waiter = _Waiter(is_sampler=has_rows is not None)
-        try:
-            self._waiters.add(waiter)
-            while not self._is_over(waiter, has_rows):
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise self._timeout(waiter)
-                with contextlib.suppress(queue.Empty):
-                    waiter.wakeups.get(timeout=min(left, _POLL_SECONDS))
-                    while True:
-                        waiter.wakeups.get_nowait()
-        finally:
-            self._waiters.discard(waiter)
-
-    def _is_over(self, waiter: _Waiter, has_rows: Callable[[], bool] | None) -> bool:
-        if self.closed:
-            raise Closed("This buffer was closed while the call was waiting.")
-        if has_rows is None:
-            return self.allows_adding()
-        is_allowed = self.allows_sampling()
-        was_starved = waiter.is_starved
-        waiter.is_starved = is_allowed and not has_rows()
-        if waiter.is_starved and not was_starved:
-            self.wake()
-        return is_allowed and not waiter.is_starved
-
-    def _timeout(self, waiter: _Waiter) -> TimeoutError:
-        rate: Any = self.rate
-        call, wanted = ("Sampling", "more steps") if waiter.is_sampler else ("Adding", "samples")
-        return TimeoutError(
-            f"{call} waited {rate.timeout:g} s for "
-            f"{'something to draw' if waiter.is_starved else wanted}: {self.rows:,.0f} rows have "
-            f"been sampled and {self.added:,} steps added, under {rate!r}. Check that another "
-            "thread is at work, or raise timeout."
-        )
+        if (rate := self.rate) is None:
+            return
+        ours = [rate.rows_per_step, rate.min_size, rate.slack]
+        ratio, min_size, _ = settings or ours
+        lead = rows - ratio * max(added - min_size, 0)
+        self.restart(added, lead if settings == ours else min(max(lead, -rate.slack), rate.slack))

@@ -1,13 +1,16 @@
 """Owns a `StatefulBuffer`'s state, and runs the buffer's ops on it in place.
 
-A donating call deletes the old state before Python has the new one. Nothing may run in between:
-`lock` keeps other threads out, and `uninterrupted` defers signal handlers.
+A donating call deletes the old state before Python has the new one, so `locked` keeps other threads
+and signal handlers out. Work that would have to wait in there raises instead, having changed
+nothing, and `retry` waits outside and calls it again.
 """
 
+import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -17,32 +20,44 @@ from jax import Array
 
 from jaxreplay._config import cached
 from jaxreplay._executor import Executor
-from jaxreplay._external.leaves import ExternalLeaves
+from jaxreplay._external.store import LeafStore, Lease
 from jaxreplay._methods import Methods
+from jaxreplay._ops import read
 from jaxreplay._ops.op import Op
 from jaxreplay._state import State
 from jaxreplay._stateful import compiled
 from jaxreplay._stateful.devices import replicated
+from jaxreplay._stateful.jitted import Jitted, NotReady, Programs
+from jaxreplay._stateful.rate import Limiter, Rate
 from jaxreplay._stateful.signals import entry_point, uninterrupted
 from jaxreplay._stateful.staging import Packing, Staged, Staging
 from jaxreplay._stateful.tracing import INSIDE_JIT
 from jaxreplay._step import PyTree
-from jaxreplay._store import Layout
 
 T = TypeVar("T")
 
-_NO_SAMPLE = None, None, None
+NO_SAMPLE = None, None, None
 
 
 class StoreLostError(RuntimeError):
     """The state was donated to a call that failed."""
 
 
-class Runner(Methods):
-    """A buffer's methods, on a state that stays here. Enter through `query` or `mutate`."""
+class _Held(Exception):
+    """Another thread has `Runner.hold`."""
 
-    lost: str
-    """The error message, once the state is known to be lost."""
+
+class Runner:
+    """The state, the steps that wait to join it, and the counts of keys and of a `Rate`.
+
+    Attributes:
+        lock: Covers all of those. Nothing under it compiles, waits for the device or reads a file.
+        hold: Whoever has it may use the state without the lock, since no other thread donates it.
+            Take it before the lock.
+        shapes: The state without its values.
+        staged: An add joins it by a single `append`, which is atomic.
+        lost: The error message, once the state is known to be lost.
+    """
 
     def __init__(
         self,
@@ -50,130 +65,133 @@ class Runner(Methods):
         state: State,
         device: Any,
         seed: int,
-        external: ExternalLeaves | None,
+        leaves: LeafStore,
+        rate: Rate | None,
     ) -> None:
-        self._executor = self.executor = executor
-        self.external = external
-        self.layout = executor.layout_of(state, on_host=True)
+        self.executor = executor
+        self.leaves = leaves
         self.device = device or jnp.asarray(state.counters).device
+        self.lock = threading.RLock()  # Re-entrant, for signal handlers.
+        self.hold = threading.RLock()
+        self.limiter = Limiter(rate, self.lock)
         self.set_state(jax.device_put(state, self.device))
+        self.shapes: State = jax.tree.map(_without_values, self.state)
         self.device_set = self.state.counters.devices()
         self.seed = seed
         self.draws = 0  # How many keys have been used.
-        self.lock = threading.RLock()  # Re-entrant, for signal handlers.
         self.running = False  # Whether a donating call is in progress.
-        self.staging = Staging(Packing(self.layout.given, executor.env_shape))
-        # An add joins it by a single `append`, which is atomic for threads and signal handlers.
+        self.staging = Staging(Packing(state.layout.given, executor.env_shape))
         self.staged: list[Staged] = []
+        self.programs = Programs()
         # Looked up once: hashing the buffer at each call takes longer than a sample's kernels.
         self._advance = functools.cache(functools.partial(compiled.advance, executor))
         self.advance = self._advance(self.staging.packing)
         self.draw = compiled.draw(executor)
         self._single_op = functools.cache(functools.partial(compiled.single_op, executor))
-        self.choose = cached(functools.partial(executor.spec.choose, self.layout))
+        self.choose = cached(functools.partial(executor.spec.choose, state.layout))
         self.default_choice = self.choose(None, None)
+        self._can_sample: tuple[Any, Any] = (lambda: None, None)
 
-    @property
-    def user_layout(self) -> Layout:
-        """It describes what users add. In `layout`, a leaf that is kept outside is a reference."""
-        return (self.external or self).layout
+    # Entering
 
-    def resolved(self, tree: T, place: Any = None, stacks: bool = True) -> T:
-        """Reads the leaves that `tree` has references to. Call it before any later add."""
-        return self.external.resolve(tree, place or self.device, stacks) if self.external else tree
-
-    @entry_point
-    def query(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """For reads: adds the waiting steps, then calls `method(self, state, ...)` under the lock.
-
-        Signal handlers may run between its compiled calls, so that a long `save` can be stopped.
-        """
-        with self.lock:
-            return self._call(method, args, kwargs, flush=True)
-
-    @entry_point
-    def mutate(
-        self, method: Callable[..., T], /, *args: Any, flush: bool = True, **kwargs: Any
-    ) -> T:
-        """For writes: like `query`, but runs atomically, deferring signal handlers.
-
-        Ctrl-C still interrupts tracing, so `method` must commit nothing before its compiled call.
-        With `flush=False`, the waiting steps are left to `method`.
-        """
-        with self.lock:
-            return uninterrupted(self._call, method, args, kwargs, flush)
-
-    def _call(self, method: Callable[..., T], args: Any, kwargs: Any, flush: bool) -> T:
-        if self.running:  # Called from a function for `jit`, as under `jax.disable_jit`.
-            raise TypeError(INSIDE_JIT)
-        try:
-            if flush:
-                self.flush()
-            return method(self, self.usable_state() if flush else self.state, *args, **kwargs)
-        except Exception as error:
-            self._raise_if_lost(error)
-            raise
-
-    def fetch(self, scalar: Array) -> Any:
-        """Waits for a result. Call it outside the lock, so that other threads need not wait."""
-        try:
-            return np.asarray(scalar).item()
-        except Exception as error:  # An asynchronous failure is first seen here.
-            with self.lock:
+    def retry(self, attempt: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Calls `attempt` until it needs no program to be compiled, and no other thread's hold."""
+        while True:
+            try:
+                try:
+                    return attempt(*args, **kwargs)
+                except _Held:
+                    with self.hold:
+                        return attempt(*args, **kwargs)
+            except NotReady as missing:
+                prepare = missing.prepare
+            except (RuntimeError, ValueError) as error:
                 self._raise_if_lost(error)
+                raise
+            prepare()
+
+    def locked(self, work: Callable[..., T], *args: Any) -> T:
+        """Runs `work` atomically. Call it inside `retry`."""
+        with self.lock:
+            if self.running:  # Called from a function for `jit`, as under `jax.disable_jit`.
+                raise TypeError(INSIDE_JIT)
+            return uninterrupted(work, *args)
+
+    @entry_point
+    def call(
+        self, method: Callable[..., T], /, *args: Any, then: Any = None, **kwargs: Any
+    ) -> T | Any:
+        """Calls one of `Methods`, of which only the op runs under the lock.
+
+        `then(result)` runs there too, and gives the result instead.
+        """
+        return self.retry(method, _Methods(self, then), self.shapes, *args, **kwargs)
+
+    @entry_point
+    def call_with_key(self, method: Callable[..., T], /, **kwargs: Any) -> T | Any:
+        """Like `call`, with the next key, which is used up only if the call succeeds."""
+        number = 0
+        try:
+            with self.lock:
+                self.draws = number = self.draws + 1
+            return self.call(method, key=self.key(number), **kwargs)
+        except BaseException:
+            self.give_key_back(number)
             raise
+
+    @contextlib.contextmanager
+    def frozen(self, also: Callable[[], None] = lambda: None) -> Iterator[tuple[State, Lease]]:
+        """Yields the state with all its steps, which stays valid inside. Adds are still staged.
+
+        `also` runs under the lock at that moment.
+        """
+
+        def take() -> tuple[State, Lease]:
+            self.flush()
+            also()
+            return self.usable_state(), self.leaves.lease()
+
+        while True:  # Like `retry`, so that nothing compiles under the hold.
+            with self.hold:
+                try:
+                    found = entry_point(self.locked)(take)
+                except NotReady as missing:
+                    prepare = missing.prepare
+                else:
+                    yield found
+                    return
+            prepare()
 
     def _raise_if_lost(self, error: Exception) -> None:
         """After an error: if the state is deleted or invalid, records why and raises that."""
-        if self.lost:
-            return
+        state = self.state
         try:
-            jax.block_until_ready(self.state)
+            jax.block_until_ready(() if self.lost else state)
         except RuntimeError:
-            self.lost = (
-                "This StatefulBuffer lost its store: the state was donated to a call that failed "
-                "on the device, or was deleted. To recover, call load(path) or assign to state. "
-                f"The first error was: {error}"
-            )
-            raise StoreLostError(self.lost) from error
+            with self.lock:
+                if self.state is state:  # Otherwise another thread has only donated it.
+                    self.lost = (
+                        "This StatefulBuffer lost its store: the state was donated to a call that "
+                        "failed on the device, or was deleted. To recover, call load(path) or "
+                        f"assign to state. The first error was: {error}"
+                    )
+                    raise StoreLostError(self.lost) from error
 
-    def stage(self, add: Staged) -> None:
-        if self.lost:
-            raise StoreLostError(self.lost)
-        self.staged.append(add)
+    def fetch(self, x: Array) -> Any:
+        """Waits for a result, and returns it as Python values. Call it outside the lock."""
+        return self.retry(np.asarray, x).tolist()
 
-    def flush(self) -> None:
-        """Adds the waiting steps to the store."""
-        if self.staged:
-            uninterrupted(self._send_oldest, len(self.staged))
+    def can_sample(self) -> bool:
+        """Whether the default view has an anchor to draw. The device is asked once for a state."""
 
-    def usable_state(self) -> State:
-        """Returns the state, after allocating its tables again if `free_tables` released them."""
-        if self.lost:
-            raise StoreLostError(self.lost)
-        if self._freed is not None:
-            uninterrupted(self._allocate_tables)
-        return self.state
+        def ask() -> Array:
+            self.flush()
+            if self._can_sample[0]() is not self.state.counters:
+                answer = self.apply(read.can_sample, self.default_choice)
+                self._can_sample = weakref.ref(self.state.counters), answer
+            return self._can_sample[1]
 
-    def set_state(self, state: State) -> None:
-        self.state = state
-        self.lost = ""
-        self._freed: Any = None  # The shapes of the tables, while they are released.
-
-    def free_tables(self, state: State) -> None:
-        """If the store is empty, releases its memory until it is next used."""
-        # After `clear`, the frames of evicted steps may still be needed.
-        if self.size(state).item() or (self.layout.frames and state.store.cursor.count.any()):
-            return
-        tables = state.entries["tables"]
-        self._freed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tables)
-        self.state = state.replace(tables=None)
-
-    def _allocate_tables(self) -> None:
-        if self._freed is not None:  # A signal handler may have allocated them already.
-            device = self.state.counters.device
-            tables = jax.tree.map(lambda x: jnp.zeros_like(x, device=device), self._freed)
-            self.set_state(self.state.replace(tables=tables))
+        return self.fetch(self.retry(self.locked, ask))
 
     def to_store_devices(self, tree: PyTree) -> PyTree:
         return jax.tree.map(self._owned_here, tree)
@@ -185,66 +203,130 @@ class Runner(Methods):
         elsewhere = isinstance(x, jax.Array) and x.devices() != self.device_set
         return jax.device_put(x, replicated(self.device)) if elsewhere else x
 
-    def key(self, number: int) -> tuple[int, int]:
+    def key_words(self, number: int) -> tuple[int, int]:
         """Returns the two words of a draw's key. A counter needs no work on the device."""
         return divmod((self.seed * 0x9E3779B97F4A7C15 + number) % 2**64, 2**32)
 
-    def with_key(self, state: State, method: Callable[..., T], **kwargs: Any) -> T:
-        """Calls `method` with the next key, which is used up only if the call succeeds."""
-        result = method(self, state, key=np.array(self.key(self.draws + 1), np.uint32), **kwargs)
-        self.draws += 1
-        return result
+    def key(self, number: int) -> np.ndarray:
+        return np.array(self.key_words(number), np.uint32)
+
+    def give_key_back(self, number: int) -> None:
+        with self.lock:
+            if number and self.draws == number:  # Unless a later one has been used.
+                self.draws -= 1
+
+    def free_tables(self) -> None:
+        """If the store is empty, releases its memory until it is next used."""
+        found, state = self.retry(self.locked, lambda: (self.apply(read.stored_range), self.state))
+        first, size = map(self.fetch, found)
+        # After `clear`, the frames of evicted steps may still be needed.
+        if not (any(size) or (state.layout.frames and any(first))):
+            with self.lock:
+                if self.state is state:
+                    self.state = state.replace(tables=None)
+
+    # The methods below need the lock.
+
+    def set_state(self, state: State) -> None:
+        self.state = state
+        self.lost = ""
+
+    def usable_state(self) -> State:
+        if self.lost:
+            raise StoreLostError(self.lost)
+        if self.state.entries["tables"] is None:
+            raise NotReady(self._allocate_tables)
+        return self.state
+
+    def _allocate_tables(self) -> None:
+        """Undoes `free_tables`. It takes the lock itself."""
+        shapes = self.shapes.entries["tables"]
+        tables = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+        with self.lock:
+            if (state := self.state).entries["tables"] is None:
+                self.state = state.replace(tables=tables)
+
+    def stage(self, add: Staged) -> None:
+        if self.lost:
+            raise StoreLostError(self.lost)
+        self.staged.append(add)
+
+    def apply(self, op: Op, *args: Any, **static: Any) -> Any:
+        """Runs an op after the waiting steps. One that writes returns nothing."""
+        self.flush()
+        if not op.writes:
+            return self.programs.run(self._single_op(op), self.usable_state(), *args, **static)
+        self.donate(self._single_op(op), *args, **static)
+        self.limiter.notice_write()
+
+    def flush(self, count: int | None = None) -> None:
+        """Adds the waiting steps to the store, or the `count` oldest."""
+        left = len(self.staged) if count is None else count
+        while left:
+            staging = self.staged[0].staging
+            adds = self.staged[: min(_run_length(self.staged, staging), left)]
+            advance = self.advance if staging is self.staging else self._advance(staging.packing)
+            self.send(advance, staging, adds, 0, NO_SAMPLE, {})
+            del self.staged[: len(adds)]  # Other threads may have added more meanwhile.
+            left -= len(adds)
 
     def run_after_adds(self, jitted: compiled.AfterAdds, draw: int, args: Any, kwargs: Any) -> Any:
         """Runs a function that first adds the waiting steps, with the key of draw number `draw`."""
         adds = self.staged[:]
-        fused = self._run_length(reversed(adds), self.staging)
-        if fused < len(adds):
-            self._send_oldest(len(adds) - fused)
-        return self._send(jitted, self.staging, adds[len(adds) - fused :], draw, args, kwargs)
-
-    def _run_length(self, adds: Iterable[Staged], staging: Staging) -> int:
-        """How many of the first `adds` one call can take."""
-        alike = itertools.takewhile(lambda add: add.staging is staging, adds)
-        return len(list(itertools.islice(alike, staging.capacity)))
-
-    def _send_oldest(self, left: int) -> None:
-        while left > 0 and self.staged:
-            staging = self.staged[0].staging
-            adds = self.staged[: min(self._run_length(self.staged, staging), left)]
-            advance = self.advance if staging is self.staging else self._advance(staging.packing)
-            self._send(advance, staging, adds, 0, _NO_SAMPLE, {})
-            left -= len(adds)
-
-    def _send(
-        self, jitted: Any, staging: Staging, adds: list[Staged], draw: int, args: Any, kwargs: Any
-    ) -> Any:
-        words = staging.words(adds, self.key(draw))
-        result = self._donate(jitted[staging.has_first], (words, *args), kwargs)
-        del self.staged[: len(adds)]  # Other threads may have added more meanwhile.
+        fused = _run_length(reversed(adds), self.staging)
+        self.flush(len(adds) - fused)
+        result = self.send(jitted, self.staging, adds[len(adds) - fused :], draw, args, kwargs)
+        del self.staged[:fused]
         return result
 
-    def _donate(self, jitted: Any, args: Any, kwargs: Any) -> Any:
+    def send(
+        self, jitted: Any, staging: Staging, adds: list[Staged], draw: int, args: Any, kwargs: Any
+    ) -> Any:
+        words = staging.words(adds, self.key_words(draw))
+        return self.donate(jitted[staging.has_first], words, *args, **kwargs)
+
+    def donate(self, jitted: Jitted, /, *args: Any, **kwargs: Any) -> Any:
         """Passes the state to a function that returns the new state and a result."""
         state = self.usable_state()
+        if self.is_held():
+            raise _Held
         try:
             self.running = True
-            self.state, result = jitted(state, *args, **kwargs)
-        except BaseException:
-            jitted.clear_cache()  # Or JAX would always take its slow path for these arguments.
-            raise
+            self.state, result = self.programs.run(jitted, state, *args, **kwargs)
         finally:
             self.running = False
         return result
 
-    def _run(self, op: Op, state: State, *args: Any, **static: Any) -> Any:
-        return self.apply(op, *args, **static)
+    def is_held(self) -> bool:
+        """Whether another thread has the hold. It needs the lock before it can use the state."""
+        if is_free := self.hold.acquire(blocking=False):
+            self.hold.release()
+        return not is_free
 
-    def apply(self, op: Op, *args: Any, **static: Any) -> Any:
-        """An op that writes returns nothing, since the new state stays here."""
-        args = self.to_store_devices(args)
-        jitted = self._single_op(op)
-        if op.writes:
-            return self._donate(jitted, args, static)
-        # A signal handler may have donated the state since the caller got it.
-        return uninterrupted(lambda: jitted(self.usable_state(), *args, **static))
+
+class _Methods(Methods):
+    """The buffer's methods, which validate their arguments against `Runner.shapes`."""
+
+    def __init__(self, runner: Runner, then: Callable[[Any], Any] | None) -> None:
+        self._executor = runner.executor
+        self._runner = runner
+        self._then = then
+
+    def _run(self, op: Op, state: State, *args: Any, **static: Any) -> Any:
+        args = self._runner.to_store_devices(args)
+
+        def apply() -> Any:
+            result = self._runner.apply(op, *args, **static)
+            return self._then(result) if self._then else result
+
+        return self._runner.locked(apply)
+
+
+def _without_values(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+
+
+def _run_length(adds: Iterable[Staged], staging: Staging) -> int:
+    """How many of the first `adds` one call can take."""
+    alike = itertools.takewhile(lambda add: add.staging is staging, adds)
+    return len(list(itertools.islice(alike, staging.capacity)))

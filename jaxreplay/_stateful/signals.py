@@ -2,11 +2,15 @@
 
 import _signal  # `signal` wraps these two functions in enums, which makes them ten times as slow.
 import contextlib
+import ctypes
 import functools
+import math
+import os
 import signal
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -20,12 +24,27 @@ T = TypeVar("T")
 _NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "BREAK")
 _SIGNALS = [int(number) for name in _NAMES if (number := getattr(signal, f"SIG{name}", None))]
 _MAIN_THREAD = threading.main_thread().ident  # Handlers run only there.
+_RESPONSE_SECONDS = 0.2
+
+# Unlike `CDLL`, it keeps the GIL. A `struct sigaction` has 152 bytes on Linux, and fewer elsewhere.
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+_Action = ctypes.c_uint64 * 32
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    """Replaces Python's handler alone. `signal` also removes one that C code has put over it."""
+    _sigaction(number, None, action := _Action())
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
 
 
 class _Relay:
     """Replaces the handlers during a call. It forwards signals, or queues them if `deferring`."""
 
     deferring = False
+    running = 0  # How many handlers.
     raised: BaseException | None = None
 
     def __init__(self) -> None:
@@ -49,15 +68,18 @@ class _Relay:
 
     def _handle(self, number: int, frame: Any) -> None:
         try:
+            self.running += 1
             self.handlers[number](number, frame)
         except BaseException as error:
             self.raised = error
             raise
+        finally:
+            self.running -= 1
 
     def restore(self) -> None:
         for number, handler in self.handlers.items():
             if _signal.getsignal(number) is self:  # A handler may have set another.
-                _signal.signal(number, handler)
+                _set_handler(number, handler)
 
 
 _relay: _Relay | None = None
@@ -81,7 +103,7 @@ def entry_point(method: Callable[P, T]) -> Callable[P, T]:
         relay = _Relay()
         try:
             for number in relay.handlers:
-                _signal.signal(number, relay)
+                _set_handler(number, relay)
             _relay = relay
             return method(*args, **kwargs)
         finally:
@@ -111,14 +133,21 @@ def uninterrupted(work: Callable[..., T], *args: Any) -> T:
             relay.release()
 
 
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Lets Ctrl-C interrupt tracing, during which nothing has been donated yet."""
-    if threading.get_ident() != _MAIN_THREAD or (relay := _relay) is None or not relay.deferring:
-        yield
-        return
-    try:
-        relay.deferring = False
-        yield
-    finally:
-        relay.deferring = True
+def is_in_handler() -> bool:
+    """Whether the caller is a signal handler that has interrupted a buffer's call."""
+    return threading.get_ident() == _MAIN_THREAD and bool(_relay and _relay.running)
+
+
+def wait_for(get: Callable[[float | None], T], seconds: float | None = None) -> T:
+    """Calls `get(timeout)` until it is true, or `seconds` have passed, and lets handlers run.
+
+    A signal ends a wait on a lock only on POSIX, and a notebook's stop button may send none.
+    """
+    if threading.get_ident() != _MAIN_THREAD:
+        return get(seconds)
+    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    while True:
+        uninterrupted(lambda: None)  # Runs the handlers that were put off while JAX was at work.
+        left = max(deadline - time.monotonic(), 0)
+        if (result := get(min(left, _RESPONSE_SECONDS))) or left <= _RESPONSE_SECONDS:
+            return result

@@ -66,10 +66,12 @@ class Staging:
     def __init__(self, packing: Packing) -> None:
         self.packing = packing
         self.has_first = False  # Whether any step so far has had `first`.
+        self.cells = jax.tree.structure(packing.tree).unflatten(range(len(packing.sizes)))
+        """The position of each leaf of the step, of the mask and of the envs among the cells."""
         self._leaves = jax.tree.leaves(packing.tree)
         self._structure: Any = jax.tree.structure(packing.tree)
-        self._bytes = 4 * sum(packing.sizes)
-        self.capacity = max(1, min(_MAX_STEPS, _MAX_BYTES // self._bytes))
+        self.nbytes = 4 * sum(packing.sizes)
+        self.capacity = max(1, min(_MAX_STEPS, _MAX_BYTES // self.nbytes))
         self._blank = [bytes(4 * size) for size in packing.sizes]
         mask = -1 - packing.is_partial
         self._blank[mask] = b"\1" * len(self._blank[mask])  # Only the mask is true.
@@ -109,9 +111,14 @@ class Staging:
             cells[at] = to_numpy(given[at]).tobytes().ljust(len(cells[at]), b"\0")
         return Staged(self, cells)
 
+    @property
+    def masked(self) -> Staged:
+        """An add that changes nothing."""
+        return Staged(self, [bytes(len(cell)) for cell in self._blank])
+
     def words(self, adds: list[Staged], key: tuple[int, int]) -> np.ndarray:
         """Packs `adds`, padded to 1 or to `capacity` so that two shapes compile."""
-        padding = bytes(self._bytes * ((1 if len(adds) < 2 else self.capacity) - len(adds)))
+        padding = bytes(self.nbytes * ((1 if len(adds) < 2 else self.capacity) - len(adds)))
         cells = itertools.chain.from_iterable(add.cells for add in adds)
         header = struct.pack("3I", len(adds), *key)
         return np.frombuffer(b"".join([header, *cells, padding]), np.uint32)

@@ -20,4 +20,12 @@ from jaxreplay._xla.ordering import (
     once_unless_on_gpu,
     ordering_options,
 )
-from jaxreplay._xla.values import any_bit, as_bits, from_bits, is_key, threefry, to_numpy
+from jaxreplay._xla.values import (
+    any_bit,
+    as_bits,
+    from_bits,
+    in_this_precision,
+    is_key,
+    threefry,
+    to_numpy,
+)

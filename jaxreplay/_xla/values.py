@@ -1,11 +1,15 @@
 """Elementwise work and reductions, in the forms that XLA compiles well."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+T = TypeVar("T")
 
 
 def is_key(x: Any) -> bool:
@@ -15,6 +19,19 @@ def is_key(x: Any) -> bool:
 def to_numpy(x: Any) -> np.ndarray:
     """NumPy has no dtype for PRNG keys, so they become their key data."""
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
+
+
+def in_this_precision(fn: Callable[..., T]) -> Callable[..., T]:
+    """For another thread: `fn` with the caller's 64-bit mode, which may be set for one thread."""
+    # Before JAX 0.8 it is experimental.
+    mode = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
+    enabled = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+
+    def call(*args: Any) -> T:
+        with mode(enabled):
+            return fn(*args)
+
+    return call
 
 
 def threefry(key: Array, x: Array, y: Array) -> tuple[Array, Array]:

@@ -27,6 +27,7 @@ class Column:
         num_interleaved: How many equally long runs of rows are interleaved in the file.
         key_impl: If the rows are the data of PRNG keys, their implementation.
         is_video: Whether the rows are decoded from a video.
+        close: Closes any file that `take` left open. The next call opens it again.
     """
 
     shape: Shape
@@ -35,6 +36,7 @@ class Column:
     num_interleaved: int = 1
     key_impl: Any = None
     is_video: bool = False
+    close: Callable[[], None] = lambda: None
 
     @property
     def width(self) -> int:
@@ -122,7 +124,11 @@ def joined(*parts: Source) -> Column:
             list((pool.map if is_video else map)(copy, runs))
         return out
 
-    return Column(shape, dtype, take, is_video=is_video)
+    def close() -> None:
+        if stream is not None:
+            stream.close()
+
+    return Column(shape, dtype, take, is_video=is_video, close=close)
 
 
 def interleaved(source: Source) -> Column:
@@ -140,7 +146,9 @@ def interleaved(source: Source) -> Column:
             out[at] = by_time.take(times)[position, env[at]]
         return out
 
-    return Column((length * num_envs, *source.shape[2:]), source.dtype, take, num_envs)
+    return Column(
+        (length * num_envs, *source.shape[2:]), source.dtype, take, num_envs, close=by_time.close
+    )
 
 
 def trimmed(column: Column, stops: np.ndarray, offset: int) -> Column:

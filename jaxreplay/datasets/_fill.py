@@ -202,7 +202,7 @@ def _add_segments(
     with _on(device):
         state = placed.init(example)
     state = state if axis else jax.device_put(state, device)
-    extend = single_op(executor_of(placed), write.extend)
+    extend = single_op(executor_of(placed), write.extend).call
     for segment, size in zip(segments, sizes, strict=True):
         # With the episodes sorted by env, a step's position gives its episode, and so its row.
         order = np.argsort(segment.env, kind="stable")

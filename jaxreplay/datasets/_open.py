@@ -1,11 +1,11 @@
 """`open`: a read-only buffer whose large leaves stay in the dataset's own files."""
 
-import contextlib
 import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jaxreplay._external.leaves import ExternalLeaves, leaf_paths, paths_under
 from jaxreplay._external.references import computed_with, encode
 from jaxreplay._methods import executor_of
 from jaxreplay._schema import Schema
+from jaxreplay._stateful.buffer import with_leaves
 from jaxreplay._step import Step
 from jaxreplay.datasets import _fill, _load
 from jaxreplay.datasets._columns import Column
@@ -60,10 +61,7 @@ def open(
     given = dict(load_arguments)
     choice, extras = given.pop("episodes", None), given.pop("episode_extras", ())
     device = given.pop("device", None)
-    with contextlib.ExitStack() as on_error:
-        reading = on_error.enter_context(
-            Reading(**{x: given.pop(x) for x in ARGUMENTS if x in given})
-        )
+    with Reading(**{x: given.pop(x) for x in ARGUMENTS if x in given}) as reading:
         dataset = _load.read(source, reading, given, device, stores_all=False)
         dataset = _load.prepared(dataset, reading, choice, extras, reads_large=False)
         if _fill.mesh_axis(device := device or dataset.device):
@@ -83,16 +81,9 @@ def open(
             track=functools.partial(reading.track, title="Loading"),
             slots_per_step=leaves.slots_per_step,
         )
-        reading.close_hdf5()
-        replay = StatefulBuffer(
-            buffer,
-            state,
-            seed=seed,
-            prefetch=prefetch,
-            batch_device=batch_device,
-            offload=leaves,  # type: ignore[arg-type]
-        )
-        weakref.finalize(leaves, on_error.pop_all().close)
+        options = {"seed": seed, "prefetch": prefetch, "batch_device": batch_device}
+        replay = with_leaves(buffer, state, leaves, **options)
+        weakref.finalize(leaves, leaves.close_files)
         return replay
 
 
@@ -105,6 +96,24 @@ class _FileLeaves(ExternalLeaves):
     """
 
     name = "datasets.open"
+    refused: ClassVar[dict[str, str]] = (
+        ExternalLeaves.refused
+        | {"Pickling or copying": "Pass on the arguments, and call datasets.open again."}
+        | dict.fromkeys(
+            [
+                "add",
+                "extend",
+                "end_episodes",
+                "clear",
+                "trim",
+                "write",
+                "save",
+                "load",
+                "Assigning to state",
+            ],
+            "Its buffer is read-only. Use datasets.load for one that you can change or save.",
+        )
+    )
 
     def __init__(self, executor: Executor, dataset: Dataset, lazy: Any, reading: Reading) -> None:
         given = Schema.of(dataset.example)
@@ -117,7 +126,10 @@ class _FileLeaves(ExternalLeaves):
             )
         super().__init__(executor, given, paths)
         self._reading = reading
+        self._lock = threading.RLock()  # The columns keep their places in the files.
         self._columns = {(path, field): x for path, field, x in self.values(dataset.steps)}
+        # It must not refer to this object, since it also runs when this one is deleted.
+        self.close_files = functools.partial(_close, reading, [*self._columns.values()])
         frames = self.layout.frames
         self._width = frames.width if frames else 1
         self._length = int(dataset.stops[-1])
@@ -136,7 +148,16 @@ class _FileLeaves(ExternalLeaves):
 
         return Column((self._length, *self.code_shape(path)), np.dtype(np.uint32), take)
 
-    def read(self, path: str, numbers: np.ndarray) -> np.ndarray:
+    def close(self) -> None:
+        super().close()
+        with self._lock:
+            self.close_files()
+
+    def read(self, path: str, numbers: np.ndarray, lease: Any) -> np.ndarray:
+        with self._lock:
+            return self._read(path, numbers)
+
+    def _read(self, path: str, numbers: np.ndarray) -> np.ndarray:
         leaf = self.leaves[path]
         frames = self.layout.frames
         observation, position = np.divmod(numbers - 1, self._width)
@@ -157,3 +178,9 @@ class _FileLeaves(ExternalLeaves):
         finally:
             self._reading.close_hdf5()  # While it is open, no other program could replace it.
         return out
+
+
+def _close(reading: Reading, columns: list[Column]) -> None:
+    reading.close_files()
+    for column in columns:
+        column.close()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxreplay import _arguments
+from jaxreplay.datasets._readers.video import Decoders
 from jaxreplay.datasets._recording import is_within, require
 
 Fields = Mapping[str, str | Sequence[str] | None]
@@ -60,7 +61,7 @@ class Reading(contextlib.ExitStack):
         self.warnings: list[str] = []
         self.skipped_parts: set[str] = set()
         self.open_hdf5: dict[Any, Any] = {}
-        self.callback(self.close_hdf5)
+        self.decoders = Decoders()
 
     @property
     def named(self) -> list[str]:
@@ -75,6 +76,15 @@ class Reading(contextlib.ExitStack):
     def close_hdf5(self) -> None:
         while self.open_hdf5:
             self.open_hdf5.popitem()[1].close()
+
+    def close_files(self) -> None:
+        """A later read opens them again."""
+        self.close_hdf5()
+        self.decoders.close()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close_files()
+        super().__exit__(*exception)
 
     def track(self, items: Iterable[Any], title: str) -> Iterable[Any]:
         return require("tqdm.auto").tqdm(items, title, unit=" parts") if self.progress else items

@@ -44,6 +44,14 @@ class File:
         return self.path
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise ValueError(
+                f"{path} is a Git LFS pointer, not the data. In its repository, run: git lfs pull"
+            )
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Lazy:
     """An array whose parts `read` fetches, in any order.

@@ -130,7 +130,7 @@ def _resolve_buffer(buffer: AnyBuffer, state: State | None) -> tuple[Buffer | Sh
     if isinstance(buffer, StatefulBuffer):
         if state is not None:
             raise TypeError("A StatefulBuffer has its own state. Leave the argument state out.")
-        return buffer.buffer, runner_of(buffer).query(lambda _, state: state)
+        return buffer.buffer, runner_of(buffer).shapes
     if not (isinstance(buffer, Buffer | ShardedBuffer) and isinstance(state, State)):
         raise TypeError(
             "buffer and state must be a Buffer and its State, or a StatefulBuffer alone. Got "
@@ -144,8 +144,9 @@ def _contents(buffer: AnyBuffer, state: State | None) -> Sample:
     """Returns `contents` with only the flags and rewards, or with no `data` for plain items."""
     config, state = _resolve_buffer(buffer, state)
     if not isinstance(state.example, Step):
-        if isinstance(buffer, StatefulBuffer):  # Under its lock, since threads may be adding.
-            return runner_of(buffer).query(lambda _, state: _without_data(config, state))
+        if isinstance(buffer, StatefulBuffer):
+            with runner_of(buffer).frozen() as (state, _):  # Threads may be adding.
+                return _without_data(config, state)
         return _without_data(config, state)
     fields = ["terminated", "truncated", *(["reward"] if state.example.reward is not None else [])]
     if isinstance(buffer, StatefulBuffer):  # Its method locks out threads that are adding.

@@ -1,7 +1,11 @@
 """`open` gives the batches that `load` gives, and reads large leaves only for those."""
 
 import copy
+import gc
 import os
+import sys
+import threading
+from pathlib import Path
 
 import h5py
 import jax
@@ -122,6 +126,35 @@ def test_a_damaged_video_is_named_and_the_others_still_read(tmp_path):
     assert_same(replay.read(jaxreplay.StepId([0], [9])).data.obs[lerobot.CAMERA], frames[9:10])
 
 
+def _open_files(folder):
+    links = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
+    return [x for x in links if x.startswith(str(folder))]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It lists the open files in /proc.")
+@pytest.mark.parametrize("lazy", [None, "obs"], ids=["videos", "tables too"])
+def test_close_and_del_release_the_files_and_the_thread(lazy, tmp_path):
+    lerobot.write(tmp_path, 3)
+    others = set(threading.enumerate())
+    gc.disable()
+    try:
+        replay = datasets.open(tmp_path, prefetch=2, lazy=lazy)
+        for how in ("close", "del"):
+            for _ in range(4):
+                replay.sample(8)
+            threads = set(threading.enumerate()) - others
+            assert threads and _open_files(tmp_path)
+            if how == "close":
+                replay.close()
+            else:
+                del replay
+            for thread in threads:
+                thread.join(60)
+            assert not any(thread.is_alive() for thread in threads) and not _open_files(tmp_path)
+    finally:
+        gc.enable()
+
+
 def test_it_is_read_only(tmp_path):
     replay = datasets.open(write_hdf5(tmp_path / "a.h5", {"obs": [1, 2], "episode_ends": [2]}))
     for name, arguments in {
@@ -136,7 +169,7 @@ def test_it_is_read_only(tmp_path):
     }.items():
         with pytest.raises(ValueError, match=f"{name} is not available with datasets.open"):
             getattr(replay, name)(*arguments)
-    with pytest.raises(ValueError, match="copying is not available"):
+    with pytest.raises(ValueError, match="copying is not available.*datasets.open again"):
         copy.copy(replay)
     with pytest.raises(ValueError, match="lazy has 'pixels'.*'obs/pixels'"):
         datasets.open(DATA, lazy="pixels")

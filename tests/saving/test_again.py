@@ -24,6 +24,7 @@ from jaxreplay import (
     save,
 )
 from jaxreplay._saving import chunks
+from jaxreplay._saving.copying import Shard
 from jaxreplay._saving.shards import known_saves
 from jaxreplay._saving.storage import Disk
 from tests.saving.test_loading import counting, files, held_obs
@@ -243,10 +244,10 @@ def test_without_verify_no_file_is_read_and_only_changes_are_fetched(tmp_path, m
     save(tmp_path, WIDE, _wide(130))
     read, fetched, state = set(), [], _wide(134)
     with monkeypatch.context() as patch:
-        plain_read, plain_fetch = Disk.read, chunks.fetch
+        plain_read, plain_fetch = Disk.read, Shard.copy
         patch.setattr(Disk, "read", lambda self, name: read.add(name) or plain_read(self, name))
         patch.setattr(Disk, "sha256", lambda self, name: read.add(name))
-        patch.setattr(chunks, "fetch", lambda *a: fetched.append(a) or plain_fetch(*a))
+        patch.setattr(Shard, "copy", lambda *a: fetched.append(a) or plain_fetch(*a))
         save(tmp_path, WIDE, state, verify=False)
     assert (read, len(fetched)) == ({"manifest.json"}, 3)
     assert held_obs(WIDE, load(tmp_path, WIDE)) == held_obs(WIDE, state)

@@ -22,7 +22,7 @@ from tests.model import CONFIGS, Model, examples, operations, run
 @given(history=operations())
 def test_random_histories(name, history):
     config = CONFIGS[name]
-    subject = StatefulBuffer(config.buffer, config.example)
+    subject = StatefulBuffer(config.buffer, config.example, jumps="keep")
     run(subject, Model(config), history, samples_when_empty=False)
 
 
@@ -374,9 +374,13 @@ def test_prefetch_draws_once_for_each_call_while_gamma_is_annealed(monkeypatch):
     replay = StatefulBuffer(Buffer(2, view=Transitions()), step, prefetch=1)
     replay.add(step)
     draw = replay._batches._draw
-    monkeypatch.setattr(
-        replay._batches, "_draw", lambda *args: draws.append(args[0][1][0].gamma) or draw(*args)
-    )
+
+    def counted(request, *args):
+        drawn = draw(request, *args)  # It raises until its program is compiled.
+        draws.append(request[1].view.gamma)
+        return drawn
+
+    monkeypatch.setattr(replay._batches, "_draw", counted)
     for gamma in (0.1, 0.2, 0.3, 0.3):
         replay.sample(4, view=Transitions(gamma=gamma))
     assert draws == [0.1] * 2 + [0.2, 0.3] + [0.3] * 2
@@ -428,4 +432,4 @@ def test_a_loop_compiles_once_and_then_stays_out_of_jaxs_python():
         iteration()
     finally:
         sys.setprofile(None)
-    assert "mutate" in calls and "cache_miss" not in calls
+    assert "locked" in calls and "cache_miss" not in calls

@@ -56,7 +56,7 @@ def test_random_histories(name, history):
     config = dataclasses.replace(
         config, buffer=dataclasses.replace(config.buffer, capacity=capacity, num_envs=16)
     )
-    subject = ByIds(StatefulBuffer(config.buffer, config.example))
+    subject = ByIds(StatefulBuffer(config.buffer, config.example, jumps="keep"))
     run(subject, Model(config), history, samples_when_empty=False)
 
 

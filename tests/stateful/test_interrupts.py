@@ -1,6 +1,7 @@
 """A `StatefulBuffer` under real signals and threads."""
 
 import contextlib
+import faulthandler
 import os
 import random
 import signal
@@ -166,6 +167,19 @@ def test_ctrl_c_from_another_thread_waits_for_the_change_and_handlers_return():
             entry_point(uninterrupted)(work)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert done == ["work", "handler"]
+
+
+def test_a_handler_that_c_code_installed_stays(tmp_path):
+    replay, seen = StatefulBuffer(Buffer(4), 0), []
+    with handling(signal.SIGUSR1, lambda *_: seen.append(1)), open(tmp_path / "log", "w") as log:
+        faulthandler.register(signal.SIGUSR1, log, chain=True)
+        try:
+            entry_point(signal.raise_signal)(signal.SIGUSR1)
+            assert len(replay) == 0
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert seen == [1, 1] and (tmp_path / "log").read_text().count("Current thread") == 2
 
 
 def test_an_interrupt_that_a_library_disguises_or_drops_is_raised_all_the_same():

@@ -75,7 +75,7 @@ def test_random_histories(name, history, tmp_path_factory):
     config = CONFIGS[name]
     options = storage(history[0].seed, tmp_path_factory.mktemp("scratch"))
     offload = Offload(offloadable(config), **options)
-    subject = StatefulBuffer(config.buffer, config.example, offload=offload)
+    subject = StatefulBuffer(config.buffer, config.example, offload=offload, jumps="keep")
     with_frames_before_the_wrap(subject, history[-1].seed % 30)
     run(subject, Model(config), history, samples_when_empty=False)
 
@@ -141,7 +141,8 @@ def test_every_result_and_save_is_that_of_a_buffer_without_it(
     buffer = Buffer(24, 2, view=Transitions(2, gamma=0.5), frames=frames, priority=Priority())
     example = jax.tree.map(lambda x: x[0, 0], random_steps(rng, frames, has_next_obs, 1))
     option = Offload(["next_obs/pixels", "extras"], **storage(len(kind), tmp_path / "scratch"))
-    ours, plain = (StatefulBuffer(buffer, example, prefetch=1, offload=x) for x in (option, None))
+    options = {"prefetch": 2, "jumps": "cut" if has_next_obs else None}
+    ours, plain = (StatefulBuffer(buffer, example, offload=x, **options) for x in (option, None))
     for round in range(12):
         steps, mask = random_steps(rng, frames, has_next_obs, 30), rng.random((30, 2)) < 0.9
         for replay in (ours, plain):
@@ -275,6 +276,7 @@ def test_what_needs_the_whole_state_is_refused():
         (lambda: setattr(replay, "state", Buffer(8).init(step(0))), "Assigning"),
         (lambda: replay.jit(lambda state, key: (state, 0)), "jit"),
         (lambda: pickle.dumps(replay), "Pickling or copying"),
+        (lambda: replay.trim(by="extras/t", at_least=0), "trim by 'extras/t'"),
         (lambda: replay.write(StepId([0], [0]), extras={"t": [1]}), "write to 'extras/t'"),
     ]:
         with pytest.raises(ValueError, match=f"{name}.* is not available with offload"):
@@ -359,6 +361,33 @@ def test_a_failed_write_adds_nothing_and_spoils_no_earlier_step(tmp_path, monkey
     assert_own_pixels(replay.contents())
     replay.add(step(20))
     assert replay.contents().data.obs["pixels"][:, 0, 0].tolist() == list(range(13, 21))
+
+
+@pytest.mark.parametrize("successes", [0, 1, 3])
+def test_an_extend_that_fails_halfway_changes_nothing(successes, tmp_path, monkeypatch):
+    monkeypatch.setattr(offload, "_BLOCK_BYTES", 200)
+    replay, write_at = filled(20, folder=tmp_path / "scratch"), rings.MappedRing._write_at
+    writes = iter([write_at] * successes)
+    steps = jax.tree.map(lambda *x: np.stack(x), *map(step, range(30, 45)))
+    before = replay.contents()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(rings.MappedRing, "_write_at", lambda *x: next(writes, full_disk)(*x))
+        replay.extend(steps)
+    assert_same(replay.contents(), before)
+    replay.save(tmp_path / "save")
+    for t in range(20, 31):
+        replay.add(step(t))
+        assert_own_pixels(replay.contents())
+    replay.load(tmp_path / "save")
+    assert_same(replay.contents(), before)
+
+
+def test_a_file_system_that_cannot_reserve_space_is_written_to(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "posix_fallocate", unsupported, raising=False)
+    assert_own_pixels(filled(folder=tmp_path).contents())
 
 
 def test_a_file_that_is_cut_short_is_named_and_the_last_save_recovers(tmp_path):

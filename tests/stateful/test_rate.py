@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxreplay import Buffer, Closed, Queue, Rate, StatefulBuffer, Step, Steps, Transitions, Windows
+from jaxreplay._stateful.buffer import runner_of
 from tests.stateful.test_interrupts import handling
 
 BUFFERS = {
@@ -22,6 +23,7 @@ BUFFERS = {
     "windows": Buffer(32, 2, view=(Steps(), Windows(4))),
 }
 EXAMPLE = Step(obs=0.0, reward=0.0, terminated=False)
+EXAMPLE_2 = Step(obs=0, next_obs=0)
 PATIENCE = 60  # Seconds. Only a test that fails waits this long.
 
 
@@ -114,7 +116,7 @@ def ahead(**options):
 
 
 def until_waiting(replay, count=1):
-    while len(replay._limiter._waiters) < count:
+    while sum(x.has_waited for x in tuple(runner_of(replay).limiter._tickets)) < count:
         threading.Event().wait(0.001)
 
 
@@ -133,8 +135,99 @@ def test_close_wakes_both_sides_and_leaves_the_steps(tmp_path):
     with pytest.raises(Closed):
         full.add(4)
     assert [full.sample(64).data.max() for _ in range(2)] == [3, 3]
+    assert full.closed and not ahead().closed
+
+
+def test_after_close_sampling_needs_min_size_and_something_to_draw():
+    few = ahead(min_size=4)
+    few.close()
+    for call in (few.sample, few.take, few.jit(lambda state, key, _: (state, 0), rows=1)):
+        with pytest.raises(Closed, match="after 3 steps.*min_size=4"):
+            call(1)
+    (emptied := ahead()).trim(last=0)
+    emptied.close()
     with pytest.raises(ValueError, match="nothing to sample"):
-        empty.sample(1)
+        emptied.sample(1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda replay: replay.sample(2),
+        lambda replay: replay.take(2),
+        lambda replay: replay.jit(lambda state, key: (state, 0), rows=2)(),
+        lambda replay: replay.trim(last=0),
+        lambda replay: replay.clear(),
+        lambda replay: setattr(replay, "state", replay.buffer.init(0)),
+    ],
+)
+def test_whatever_lets_an_add_go_on_wakes_it(change):
+    with ThreadPoolExecutor(1) as pool, ahead(timeout=PATIENCE) as replay:
+        adding = pool.submit(replay.add, 4)
+        until_waiting(replay)
+        change(replay)
+        assert adding.result(PATIENCE / 2) is None
+
+
+@pytest.mark.parametrize(
+    "change", [lambda replay: replay.add(EXAMPLE_2), lambda replay: replay.end_episodes()]
+)
+def test_whatever_gives_a_learner_something_to_draw_wakes_it(change):
+    rate = Rate(1, slack=9, timeout=PATIENCE)
+    replay = StatefulBuffer(Buffer(8, view=Transitions(2), sampler=Queue()), EXAMPLE_2, rate=rate)
+    replay.add(EXAMPLE_2)
+    with ThreadPoolExecutor(1) as pool, replay:
+        taking = pool.submit(replay.take, 1)
+        until_waiting(replay)
+        change(replay)
+        assert taking.result(PATIENCE / 2).mask.all()
+
+
+def test_a_queue_at_full_speed_drops_nothing():
+    rate = Rate(1, slack=8, timeout=PATIENCE)
+    replay, taken = StatefulBuffer(Buffer(32, 1, sampler=Queue()), 0, rate=rate), []
+
+    def act():
+        for t in range(1500):
+            replay.add([t])
+
+    with ThreadPoolExecutor(1) as pool, replay:
+        actor = pool.submit(act)
+        while len(taken) < 1500:
+            assert replay.waiting()[0] <= 17
+            batch = replay.take(8)
+            taken += np.asarray(batch.data)[np.asarray(batch.mask)].tolist()
+    assert actor.result() is None and taken == list(range(1500))
+
+
+@pytest.mark.parametrize(
+    ("rate", "samples", "adds"),
+    [
+        ({"rows_per_step": 8, "slack": 40}, 65, 3),
+        ({"rows_per_step": 2, "slack": 40}, 65, 9),
+        ({"rows_per_step": 16, "slack": 40}, 65, 2),
+        ({"rows_per_step": 8, "slack": 4}, 9, 1),
+        ({"rows_per_step": 8, "slack": 40, "min_size": 103}, 0, 9),
+    ],
+)
+def test_the_lead_carries_over_to_another_rate(rate, samples, adds, tmp_path):
+    saved = StatefulBuffer(Buffer(8), 0, rate=Rate(8, slack=1000))
+    saved.extend(np.arange(100))
+    saved.sample(8 * 99 - 24)
+    saved.save(tmp_path)
+    for call, expected in (("sample", samples), ("add", adds)):
+        replay = StatefulBuffer(Buffer(8), 0, rate=Rate(**rate, timeout=0))
+        replay.load(tmp_path)
+        assert sum(goes_through(getattr(replay, call), 1) for _ in range(70)) == expected
+
+
+def test_a_state_that_is_assigned_below_min_size_starts_the_counts():
+    replay = StatefulBuffer(Buffer(900), 0, rate=Rate(1, min_size=500, slack=0, timeout=0))
+    replay.add(0)
+    replay.state = replay.buffer.extend(replay.buffer.init(0), np.arange(900))
+    assert [goes_through(replay.sample, 1) for _ in range(2)] == [True, False]
+    replay.state = replay.buffer.extend(replay.buffer.init(0), np.arange(900))
+    assert not goes_through(replay.sample, 1)
 
 
 def test_a_buffer_with_no_rate_closes_too():
@@ -159,7 +252,7 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing(call):
         thread.start()
         getattr(replay, call)(4)
     thread.join()
-    assert (replay._notes(), len(replay), replay._limiter._waiters) == (before, 3, set())
+    assert (replay._notes(), len(replay), runner_of(replay).limiter._tickets) == (before, 3, set())
 
 
 def test_a_compiled_learner_counts_for_its_rows():

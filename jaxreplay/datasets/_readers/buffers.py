@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxreplay import Buffer, ShardedBuffer, State, StatefulBuffer, Step, StepId
+from jaxreplay._external.store import Lease
 from jaxreplay._methods import executor_of
 from jaxreplay._ops import read as ops
 from jaxreplay._saving.description import key_impl
@@ -30,17 +31,18 @@ def recognizes(source: Any) -> bool:
 
 
 def read(source: Any, reading: Reading) -> Dataset:
-    external = None
+    lease = Lease()
     if isinstance(source, StatefulBuffer):
         runner = runner_of(source)
-        reading.enter_context(runner.lock)  # An add from another thread would donate the state.
-        source = source.buffer, runner.query(lambda _, state: state)
-        external = runner.external
-    buffer, state = source
+        state, lease = reading.enter_context(runner.frozen())
+        reading.enter_context(lease)
+        buffer, layout = source.buffer, runner.leaves.layout
+    else:
+        buffer, state = source
+        layout = executor_of(buffer).layout_of(state, on_host=True)
     executor = executor_of(buffer)
-    executor.layout_of(state, on_host=True)
-    layout = (external or state).layout
     schema = layout.given
+    has_stacks = bool(layout.frames and layout.frames.option.stacked_input)
     first, size = (
         x.astype(np.int64) for x in jax.device_get(executor.run(ops.stored_range, state))
     )
@@ -60,10 +62,7 @@ def read(source: Any, reading: Reading) -> Dataset:
             for env, step in np.split(id, id.shape[1] // block, axis=1):
                 part = StepId(env.astype(np.int32), step.astype(np.uint32))
                 tree = executor.run(ops.stored, state, part, field=field)
-                if external:
-                    tree = external.resolve(
-                        tree, stacks=bool(layout.frames and layout.frames.option.stacked_input)
-                    )
+                tree = lease.resolve(tree, stacks=has_stacks)
                 found.append([to_numpy(x) for x in jax.tree.leaves(tree)])
             return [np.concatenate(xs)[: len(rows)] for xs in zip(*found, strict=True)]
 

@@ -8,7 +8,7 @@ from jaxreplay.datasets._readers import layouts, npz, parquet, tianshou
 from jaxreplay.datasets._readers.hdf5 import Hdf5
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import Part, Recording, is_within
-from jaxreplay.datasets._sources import File
+from jaxreplay.datasets._sources import File, refuse_lfs_pointer
 
 KNOWN = (
     "a Minari dataset, a LeRobot dataset, a flashbax Vault, a jaxreplay save, an HDF5, .npz or "
@@ -46,13 +46,6 @@ def _start(path: Path) -> bytes:
 def signature(path: Path) -> str | None:
     start = _start(path)
     return next((kind for prefix, kind in _SIGNATURES.items() if start.startswith(prefix)), None)
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    if _start(path).startswith(b"version https://git-lfs"):
-        raise ValueError(
-            f"{path} is a Git LFS pointer, not the data. In its repository, run: git lfs pull"
-        )
 
 
 def _kind(path: Path) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from jaxreplay.datasets._readers import files, folders, parquet
-from jaxreplay.datasets._readers.video import Decoders
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import Part, Recording, Text, Unreadable, text
 from jaxreplay.datasets._sources import File, Lazy, Source, rows, whole
@@ -33,8 +32,7 @@ class _Dataset:
     def __init__(self, folder: Path, reading: Reading) -> None:
         self._folder = folder
         self._reading = reading
-        self._decoders = Decoders()
-        reading.callback(self._decoders.close)
+        self._decoders = reading.decoders
         self._video_file = functools.cache(File)
         self._info = info = files.read_json(path := folder / "meta" / "info.json")
         try:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.datasets._readers.files import refuse_lfs_pointer
 from jaxreplay.datasets._recording import require
-from jaxreplay.datasets._sources import File, Shape
+from jaxreplay.datasets._sources import File, Shape, refuse_lfs_pointer
 
 # A playlist could name other files or URLs, so only plain containers are opened.
 _OPTIONS = {"protocol_whitelist": "file", "format_whitelist": "mov,matroska,avi"}
