@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import device, learner, ours, report, rows
+from benchmarks import device, learner, ours, report, rows, stalls
 from benchmarks.data import MAX_RUNS, Stream
 from benchmarks.timing import FLOOR, OURS, Loop, Runner, measure
 
@@ -158,3 +158,8 @@ def test_the_learner_row_learns(one_call, monkeypatch):
     stream, weights = Stream(2, 20), np.zeros((17, learner.OUTPUTS), np.float32)
     step = ours.learning(stream, 8, one_call=one_call)
     assert step(weights, stream.first).sum() > 0  # All rewards and observations are positive.
+
+
+def test_the_stalls_are_timed(capsys):
+    stalls.main(["--megabytes", "10"])
+    assert len(capsys.readouterr().out.splitlines()) == 13

@@ -137,10 +137,17 @@ def test_gymnasium_dqn_resumes(stop, run, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_apex_goes_on_learning_after_an_actor_is_killed(tmp_path, monkeypatch):
+def test_apex_resumes_at_another_ratio_after_a_kill(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent.parent))
-    command = [sys.executable, "-m", "jaxreplay.examples.apex", "--steps", "48000", "--kill"]
+    command = [sys.executable, "-m", "jaxreplay.examples.apex", "--steps", "48000"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        while not (tmp_path / "saves/apex-seed0/agent").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    command += ["--ratio", "16", "--kill"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300)
+    assert int(re.search(r"after round \d+: (\d+) steps stored", output)[1]) > 1000
     assert "actor 0 died" in output
     assert final_return(output) > 100  # Random play scores about 22.
 

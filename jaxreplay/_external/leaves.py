@@ -257,7 +257,8 @@ class ExternalLeaves(LeafStore, abc.ABC):
             stacking = None
         if code.dtype != np.uint32 or code.shape[code.ndim - len(one.shape) :] != one.shape:
             raise computed_with(path)
-        return code[(..., *[0] * len(one.shape))], stacking
+        first: Any = (..., *[0] * len(one.shape))
+        return code[first], stacking
 
     def in_background(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._prefetcher.submit(in_this_precision(work), *args)

@@ -65,7 +65,7 @@ def counters(parts: Parts, state: State) -> tuple[Named, Named]:
         for sampler in parts.samplers:
             counters |= _named_state(sampler, BoundSampler(sampler, entries, anchors).state)
 
-    totals = {name: entries[name] for name in ("writes", "edited") if name in entries}
+    totals: dict[str, Any] = {x: entries[x] for x in ("writes", "edited") if x in entries}
     if masses := entries.get("masses"):
         totals |= {"largest_priority": masses.largest, "ignored_priorities": masses.ignored}
     if statistics := entries.get("normalize"):
@@ -233,10 +233,8 @@ def _restore_statistics(state: State, totals: Named) -> ObsStatistics:
         if len(moments.count.value) > 1:
             moments = moments.pooled(lambda x: x.sum(0, keepdims=True))
         # A save of version 1 may have taken in a NaN.
-        is_valid = (
-            np.isfinite(moments.mean.value).all() and not np.isnan(moments.squares.value).any()
-        )
-        return moments if is_valid else loaded
+        mean, squares = np.asarray(moments.mean.value), np.asarray(moments.squares.value)
+        return moments if np.isfinite(mean).all() and not np.isnan(squares).any() else loaded
 
     statistics = state.entries["normalize"]
     ignored = jnp.asarray(totals.get("ignored_observations", statistics.ignored))

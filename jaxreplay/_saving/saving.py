@@ -134,10 +134,10 @@ class Save:
             return any(writer.has_steps_to_compare() for writer in writers)
 
         def write() -> list[Entry]:
-            files = itertools.chain.from_iterable(writer.copy() for writer in writers)
-            files = _read_ahead(files, ahead or 0, inside.close)
+            copied = itertools.chain.from_iterable(writer.copy() for writer in writers)
             total = sum(writer.count for writer in writers)
-            files = chunks.with_progress_bar(files, total, "save", self._progress)
+            ready = _read_ahead(copied, ahead or 0, inside.close)
+            files = chunks.with_progress_bar(ready, total, "save", self._progress)
             return [entry for pending in files for entry in pending.write(draft)]
 
         def check_same_run(is_compared: Callable[[], bool]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class ShardWriter:
         yield Pending(0, functools.partial(self._write_counters, self._earlier_steps()))
         for (index, chunk), known in zip(self._chunks.items(), self._fingerprints(), strict=True):
             changed = ["steps"] if known is None else self._changed(chunk, known)
-            copy = (
+            copy: Any = (
                 shard.copy(chunk, shard.chunk_length, "steps" not in changed) if changed else None
             )
             write = functools.partial(self._write_chunk, index, known, copy)

@@ -45,15 +45,15 @@ class Adds:
         packed = None
         if staging and not runner.leaves.has_leaves:
             packed = staging.try_pack(step, mask, envs)
-        commit = packed and self._jumps.follows_on(packed, envs)
+        commit = packed and self._jumps.all_follow_on(packed, envs)
         is_free = not (limiter.rate or limiter.closed or runner.running or runner.lost)
-        if not (packed and commit):
-            self._add(step, mask, envs)
-        elif is_free and current_trace(()) is EAGER:
-            commit()
+        if packed and commit and is_free and current_trace(()) is EAGER:
+            commit()  # Python runs no signal handler between its assignment and this `append`.
             runner.staged.append(packed)
-        else:
+        elif packed and (commit := commit or self._jumps.follows_on(packed, envs)):
             self._admit(lambda: (lambda: runner.stage(packed), commit), mask, self._shape(envs))
+        else:
+            self._add(step, mask, envs)
 
     @entry_point
     def _make_room(self) -> None:

@@ -83,35 +83,42 @@ class Batches:
         return (batch_size, choice, beta if runner.executor.devices > 1 else None), beta
 
     def sample(self, batch_size: int, *arguments: Any) -> Sample[Any]:
-        runner, limiter = self._runner, self._runner.limiter
+        runner = self._runner
         request, beta = self._request_of(batch_size, *arguments)
-        choice = request[1] or runner.default_choice
-        nbytes = self._nbytes(*request[:2])
+        if not runner.limiter.rate:
+            return self._batch(None, request, beta)
         batch: Any = None
 
-        def attempt(ticket: Ticket) -> Sample[Any]:
+        def attempt(ticket: Ticket) -> Any:
             nonlocal batch
-            if batch is None:
-                drawn = self._available(ticket, request, beta, nbytes)
-                batch = self._finished(drawn)
-                if drawn.beta != beta:
-                    weight = _weights(batch.probability, choice.beta if beta is None else beta)
-                    batch = batch._replace(weight=weight)
-            if limiter.rate:  # Another learner may have been counted meanwhile.
-                runner.locked(self._count, ticket, _drawn_rows(batch))
+            batch = batch or self._batch(ticket, request, beta)
+            # Another learner may have been counted meanwhile.
+            runner.locked(self._count, ticket, _drawn_rows(batch))
             return batch
 
-        return limiter.admit(attempt)
+        return runner.limiter.admit(attempt)
+
+    def _batch(self, ticket: Ticket | None, request: _Request, beta: Any) -> Sample[Any]:
+        drawn = self._available(ticket, request, beta)
+        batch = drawn.batch.result() if isinstance(drawn.batch, Future) else drawn.batch
+        if drawn.lease:
+            batch = self._delivered(batch, drawn.lease)
+        if drawn.beta != beta:
+            beta = (request[1] or self._runner.default_choice).beta if beta is None else beta
+            batch = batch._replace(weight=_weights(batch.probability, beta))
+        return batch
 
     def _count(self, ticket: Ticket, rows: int) -> None:
         self._runner.limiter.check(ticket)
         self._runner.limiter.count_rows(rows)
 
-    def _available(self, ticket: Ticket, request: _Request, beta: Any, nbytes: int) -> _Drawn:
+    def _available(self, ticket: Ticket | None, request: _Request, beta: Any) -> _Drawn:
         """Returns a draw that has rows. One that was prefetched too early is drawn again."""
         runner = self._runner
+        nbytes = self._nbytes(*request[:2])
         while True:
-            runner.limiter.check(ticket)
+            if ticket:
+                runner.limiter.check(ticket)
             drawn, is_new = runner.retry(runner.locked, self._next, request, beta, nbytes)
             if type(drawn.available[0]) is not bool:
                 drawn.available[0] = runner.fetch(drawn.available[0])
@@ -123,15 +130,13 @@ class Batches:
                 for number in reversed(numbers):
                     runner.give_key_back(number)
             if is_new:
-                runner.limiter.starve(ticket)
+                if ticket:
+                    runner.limiter.starve(ticket)
                 raise _nothing_to_sample(runner, request[1] or runner.default_choice)
 
-    def _finished(self, drawn: _Drawn) -> Sample[Any]:
-        if isinstance(drawn.batch, Future):
-            return drawn.batch.result()
-        return self._delivered(drawn.batch, drawn.lease) if drawn.lease else drawn.batch
-
     def _delivered(self, batch: Sample[Any], lease: Lease) -> Sample[Any]:
+        if not lease.is_needed:
+            return moved_to(self.device, batch)
         # A signal handler's own call could wait for the files that this thread is reading.
         return uninterrupted(_delivered, batch, lease, self.device, self._runner.device)
 
@@ -238,7 +243,7 @@ class Batches:
 
     def _nbytes(self, batch_size: int, choice: Any) -> int:
         """Returns the bytes of a batch with all its leaves, or raises if it cannot fit."""
-        if (key := (batch_size, jax.tree.structure(choice))) not in self._known_nbytes:
+        if (key := (batch_size, choice and jax.tree.structure(choice))) not in self._known_nbytes:
             runner, executor = self._runner, self._runner.executor
             state = runner.shapes
             if runner.leaves.has_leaves:
@@ -267,6 +272,8 @@ class Batches:
         return self._prefetched.popleft(), is_new
 
     def _started(self, drawn: _Drawn) -> _Drawn:
+        if not (self.device or self._runner.leaves.has_leaves):
+            return drawn
         args = drawn.batch, drawn.lease, self.device, self._runner.device
         return _Drawn(self._runner.leaves.in_background(_delivered, *args), None, *drawn[2:])
 
@@ -307,8 +314,7 @@ class Batches:
 
     def _draw_apart(self, number: int, args: tuple[Any, ...]) -> Any:
         runner = self._runner
-        runner.flush()
-        return runner.programs.run(runner.draw, runner.usable_state(), runner.key(number), *args)
+        return runner.run(runner.draw, runner.current_state(), runner.key(number), *args)
 
 
 def _delivered(batch: Sample[Any], lease: Lease, device: Any, store_device: Any) -> Sample[Any]:

@@ -235,7 +235,7 @@ class StatefulBuffer:
     @entry_point
     def _current_state(self) -> State:
         runner = self._runner
-        return runner.retry(runner.locked, lambda: runner.flush() or runner.usable_state())
+        return runner.retry(runner.locked, runner.current_state)
 
     def _replace(self, new: Loaded, keeps_counts: bool = False) -> None:
         """With `keeps_counts`, a rate's counts go on if they have reached its `min_size`."""

@@ -1,5 +1,6 @@
 """Finds the steps that do not follow on from their env's previous step, on the host."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,10 +27,10 @@ def _nothing() -> None:
 
 
 class _Steps(NamedTuple):
-    """`[T, n]` arrays. The bytes of an observation are one element."""
+    """`[T, n]` arrays. The bytes of a leaf of an observation are one element."""
 
-    obs: np.ndarray
-    next_obs: np.ndarray
+    obs: list[np.ndarray]
+    next_obs: list[np.ndarray]
     first: np.ndarray
     ends: np.ndarray
     mask: np.ndarray
@@ -58,8 +59,14 @@ class Jumps:
         matters = mode == "cut" or (mode is None and runner.executor.spec.reads_several_steps)
         self.applies = matters and bool(sizes)
         envs = (runner.executor.env_shape or (1,))[0] * self.applies
-        self._next_obs = np.zeros(envs, f"V{sum(self._sizes.values()) or 1}")
-        self._is_open, self._followed, self._is_known = np.zeros((3, envs), bool)
+        self._next_obs = [np.zeros(envs, f"V{size}") for size in self._sizes.values()]
+        self._newer: list[bytes] = []  # From `all_follow_on`, and not yet copied into those.
+        self._flags = bytearray(3 * envs)
+        self._is_open, self._followed, self._is_known = np.ndarray((3, envs), bool, self._flags)
+        self._all = _bits(b"\1" * envs)
+        step, mask, _ = runner.staging.cells
+        self._obs_cells = [self._compared(x) for x in (step.obs, step.next_obs) if self.applies]
+        self._flag_cells = operator.itemgetter(step.first, step.terminated, step.truncated, mask)
 
     def forget(self, is_empty: bool = False) -> None:
         """The state was replaced. An env's newest steps are read from it at the env's next add."""
@@ -106,24 +113,41 @@ class Jumps:
         return steps.replace(first=(block.first | cuts).reshape(leading)), commit
 
     def follows_on(self, add: Staged, envs: np.ndarray | None) -> Commit | None:
-        """Fast path: like `cut` for a packed add, or `None` if it needs more than the commit."""
-        if not self.applies:
-            return _nothing
-        cells, (step, mask, _) = add.cells, add.staging.cells
+        """Like `cut` for a packed add, or `None` if that needs more than the commit."""
         at = slice(None) if envs is None else envs
         shape = 1, len(self._is_open if envs is None else envs)
+        flags = (np.ndarray(shape, bool, x) for x in self._flag_cells(add.cells))
+        first, terminated, truncated, mask = flags
+        obs, next_obs = (self._as_leaves([add.cells[i] for i in x], shape) for x in self._obs_cells)
+        cuts, commit = self._follow(_Steps(obs, next_obs, first, terminated | truncated, mask), at)
+        return None if cuts.any() or not self._is_known[at].all() else commit
 
-        def joined(positions: Any) -> np.ndarray:
-            pairs = zip(self._compared(positions), self._sizes.values(), strict=True)
-            return self._joined([np.ndarray((*shape, n), "u1", cells[i]) for i, n in pairs])
+    def all_follow_on(self, add: Staged, envs: np.ndarray | None) -> Commit | None:
+        """The usual case of `follows_on`: every env adds a step, and none jumps.
 
-        first, terminated, truncated, mask = (
-            np.ndarray(shape, bool, cells[i])
-            for i in (step.first, step.terminated, step.truncated, mask)
-        )
-        block = _Steps(joined(step.obs), joined(step.next_obs), first, terminated | truncated, mask)
-        cuts, commit = self._follow(block, at)
-        return None if 1 in cuts.tobytes() or 0 in self._is_known[at].tobytes() else commit
+        Its commit is a single statement, so it needs no lock. A flag has a byte for each env.
+        """
+        if not self.applies or envs is not None:
+            return None if self.applies else _nothing
+        cells, everyone, n = add.cells, self._all, len(self._is_open)
+        first, terminated, truncated, mask = map(_bits, self._flag_cells(cells))
+        flags = _bits(self._flags)
+        if mask & flags >> 16 * n != everyone:  # Some are masked, or not known.
+            return None
+        compared = flags & everyone & ~first
+        previous = self._newer or [x.tobytes() for x in self._next_obs]
+        for i, old, size in zip(self._obs_cells[0], previous, self._sizes.values(), strict=True):
+            if cells[i] != old:  # As after an episode's end.
+                pair = (np.ndarray((n, size), np.uint8, x) for x in (cells[i], old))
+                if _bits(np.not_equal(*pair).any(1).tobytes()) & compared:
+                    return None
+        flags = (flags | compared << 8 * n | everyone) ^ (terminated | truncated)
+        new = flags.to_bytes(3 * n, "little"), [cells[i] for i in self._obs_cells[1]]
+
+        def commit() -> None:
+            self._flags[:], self._newer = new
+
+        return commit
 
     def warm_up(self) -> None:
         if self.applies:
@@ -133,22 +157,16 @@ class Jumps:
         leaves = jax.tree_util.tree_leaves(obs, is_reference)
         return [leaves[i] for i in self._sizes]
 
-    def _joined(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
-        """The `[T, n, bytes]` of each leaf as one `[T, n]` array."""
-        whole = leaves[0] if len(leaves) == 1 else np.concatenate(leaves, -1)
-        return whole.view(self._next_obs.dtype)[..., 0]
+    def _as_leaves(self, buffers: Sequence[Any], shape: Shape) -> list[np.ndarray]:
+        pairs = zip(buffers, self._sizes.values(), strict=True)
+        return [np.ndarray(shape, f"V{size}", x) for x, size in pairs]
 
     def _block(self, steps: Step, obs: list[Any], next_obs: list[Any], mask: Any, n: int) -> _Steps:
-        def joined(leaves: list[Any]) -> np.ndarray:
-            flat = [np.ascontiguousarray(to_numpy(x)).reshape(-1).view(np.uint8) for x in leaves]
-            pairs = zip(flat, self._sizes.values(), strict=True)
-            return self._joined(
-                [x.reshape(len(x) // max(n * size, 1), n, size) for x, size in pairs]
-            )
-
-        both = joined(obs), joined(next_obs)
+        flat = [[to_numpy(x).tobytes() for x in leaves] for leaves in (obs, next_obs)]
+        shape = len(flat[0][0]) // max(n * self._next_obs[0].itemsize, 1), n
+        both = self._as_leaves(flat[0], shape), self._as_leaves(flat[1], shape)
         first, terminated, truncated, mask = (
-            np.full(both[0].shape, default) if x is None else np.asarray(x).reshape(both[0].shape)
+            np.full(shape, default) if x is None else np.asarray(x).reshape(shape)
             for x, default in zip(
                 (steps.first, steps.terminated, steps.truncated, mask),
                 (False, False, False, True),
@@ -159,16 +177,24 @@ class Jumps:
 
     def _follow(self, steps: _Steps, at: Any) -> tuple[np.ndarray, Commit]:
         """Returns which of the steps to cut before, and what remembers them."""
-        previous, next_obs = _latest(self._next_obs[at], steps.next_obs, steps.mask)
+        with self._runner.lock:
+            for known, newer in zip(self._next_obs, self._newer, strict=False):
+                known[:] = np.ndarray(known.shape, known.dtype, newer)
+            self._newer = []
+        follows, next_obs = np.ones_like(steps.mask), []
+        for known, obs, new in zip(self._next_obs, steps.obs, steps.next_obs, strict=True):
+            previous, last = _latest(known[at], new, steps.mask)
+            follows &= obs == previous
+            next_obs.append(last)
         was_open, is_open = _latest(self._is_open[at], ~steps.ends, steps.mask)
         is_compared = (was_open & steps.mask) > steps.first
-        follows = steps.obs == previous
         trusted, followed = _latest(self._followed[at], follows, is_compared)
         jumps = is_compared > follows
 
         def commit() -> None:
-            # Python runs no signal handler between these, or before the caller's next statement.
-            self._next_obs[at], self._is_open[at], self._followed[at] = next_obs, is_open, followed
+            self._is_open[at], self._followed[at] = is_open, followed
+            for known, last in zip(self._next_obs, next_obs, strict=True):
+                known[at] = last
 
         return jumps if self._cuts_all else jumps & trusted, commit
 
@@ -185,10 +211,14 @@ class Jumps:
         frames = runner.leaves.layout.frames
         obs, next_obs = lease.resolve(observed, stacks=bool(frames and frames.option.stacked_input))
         block = self._block(steps, obs, next_obs, mask, len(self._is_open))
-        block = _Steps(*(x[:, at] for x in block))
+        block = jax.tree.map(lambda x: x[:, at], block)
         self._is_open[at] &= ~block.mask.any(0)
         self._follow(block, at)[1]()
         self._is_known[at] = True
+
+
+def _bits(flags: bytes | bytearray) -> int:
+    return int.from_bytes(flags, "little")
 
 
 def _latest(before: np.ndarray, values: np.ndarray, mask: np.ndarray) -> tuple[Any, np.ndarray]:

@@ -33,8 +33,9 @@ def learner(
         result = runner.run_after_adds(jitted, runner.draws + 1, args, kwargs)
         runner.draws += 1
         jumps.may_be_stale = True
-        limiter.count_rows(rows)
-        limiter.notice_write()
+        if limiter.rate:
+            limiter.count_rows(rows)
+            limiter.notice_write()
         return result
 
     def attempt(args: Any, kwargs: Any, ticket: Ticket) -> Any:

@@ -27,7 +27,7 @@ from jaxreplay._ops.op import Op
 from jaxreplay._state import State
 from jaxreplay._stateful import compiled
 from jaxreplay._stateful.devices import replicated
-from jaxreplay._stateful.jitted import Jitted, NotReady, Programs
+from jaxreplay._stateful.jitted import Jitted, NotReady
 from jaxreplay._stateful.rate import Limiter, Rate
 from jaxreplay._stateful.signals import entry_point, uninterrupted
 from jaxreplay._stateful.staging import Packing, Staged, Staging
@@ -74,7 +74,8 @@ class Runner:
         self.lock = threading.RLock()  # Re-entrant, for signal handlers.
         self.hold = threading.RLock()
         self.limiter = Limiter(rate, self.lock)
-        self.set_state(jax.device_put(state, self.device))
+        self.state: State = jax.device_put(state, self.device)
+        self.lost = ""
         self.shapes: State = jax.tree.map(_without_values, self.state)
         self.device_set = self.state.counters.devices()
         self.seed = seed
@@ -82,7 +83,7 @@ class Runner:
         self.running = False  # Whether a donating call is in progress.
         self.staging = Staging(Packing(state.layout.given, executor.env_shape))
         self.staged: list[Staged] = []
-        self.programs = Programs()
+        self._kind = f"{state.layout.key} {self.device}"
         # Looked up once: hashing the buffer at each call takes longer than a sample's kernels.
         self._advance = functools.cache(functools.partial(compiled.advance, executor))
         self.advance = self._advance(self.staging.packing)
@@ -119,8 +120,8 @@ class Runner:
 
     @entry_point
     def call(
-        self, method: Callable[..., T], /, *args: Any, then: Any = None, **kwargs: Any
-    ) -> T | Any:
+        self, method: Callable[..., Any], /, *args: Any, then: Any = None, **kwargs: Any
+    ) -> Any:
         """Calls one of `Methods`, of which only the op runs under the lock.
 
         `then(result)` runs there too, and gives the result instead.
@@ -128,7 +129,7 @@ class Runner:
         return self.retry(method, _Methods(self, then), self.shapes, *args, **kwargs)
 
     @entry_point
-    def call_with_key(self, method: Callable[..., T], /, **kwargs: Any) -> T | Any:
+    def call_with_key(self, method: Callable[..., Any], /, **kwargs: Any) -> Any:
         """Like `call`, with the next key, which is used up only if the call succeeds."""
         number = 0
         try:
@@ -147,9 +148,9 @@ class Runner:
         """
 
         def take() -> tuple[State, Lease]:
-            self.flush()
+            state = self.current_state()
             also()
-            return self.usable_state(), self.leaves.lease()
+            return state, self.leaves.lease()
 
         while True:  # Like `retry`, so that nothing compiles under the hold.
             with self.hold:
@@ -238,6 +239,10 @@ class Runner:
             raise NotReady(self._allocate_tables)
         return self.state
 
+    def current_state(self) -> State:
+        self.flush()
+        return self.usable_state()
+
     def _allocate_tables(self) -> None:
         """Undoes `free_tables`. It takes the lock itself."""
         shapes = self.shapes.entries["tables"]
@@ -255,7 +260,7 @@ class Runner:
         """Runs an op after the waiting steps. One that writes returns nothing."""
         self.flush()
         if not op.writes:
-            return self.programs.run(self._single_op(op), self.usable_state(), *args, **static)
+            return self.run(self._single_op(op), self.usable_state(), *args, **static)
         self.donate(self._single_op(op), *args, **static)
         self.limiter.notice_write()
 
@@ -292,10 +297,16 @@ class Runner:
             raise _Held
         try:
             self.running = True
-            self.state, result = self.programs.run(jitted, state, *args, **kwargs)
+            self.state, result = self.run(jitted, state, *args, **kwargs)
         finally:
             self.running = False
         return result
+
+    def run(self, jitted: Jitted, /, *args: Any, **kwargs: Any) -> Any:
+        # Equal shardings can be spelled in several ways, and JAX compiles for each.
+        kind = args[0].counters.sharding if self.executor.sharding else None
+        jitted.require_compiled([self._kind, kind], args, kwargs)
+        return jitted.call(*args, **kwargs)
 
     def is_held(self) -> bool:
         """Whether another thread has the hold. It needs the lock before it can use the state."""

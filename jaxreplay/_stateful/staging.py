@@ -66,10 +66,10 @@ class Staging:
     def __init__(self, packing: Packing) -> None:
         self.packing = packing
         self.has_first = False  # Whether any step so far has had `first`.
-        self.cells = jax.tree.structure(packing.tree).unflatten(range(len(packing.sizes)))
+        self._structure: Any = jax.tree.structure(packing.tree)
+        self.cells = self._structure.unflatten(range(len(packing.sizes)))
         """The position of each leaf of the step, of the mask and of the envs among the cells."""
         self._leaves = jax.tree.leaves(packing.tree)
-        self._structure: Any = jax.tree.structure(packing.tree)
         self.nbytes = 4 * sum(packing.sizes)
         self.capacity = max(1, min(_MAX_STEPS, _MAX_BYTES // self.nbytes))
         self._blank = [bytes(4 * size) for size in packing.sizes]
@@ -87,8 +87,9 @@ class Staging:
             return None
         cells = self._blank.copy()
         for x, (at, leaf) in zip(values, places, strict=True):
-            if not (type(x) is np.ndarray and x.dtype == leaf.dtype and x.shape == leaf.shape):
-                if not (type(x) in (np.ndarray, bool, int, float) or isinstance(x, np.generic)):
+            is_numpy = type(x) is np.ndarray or isinstance(x, np.generic)
+            if not (is_numpy and x.dtype == leaf.dtype and x.shape == leaf.shape):
+                if not (is_numpy or type(x) in (bool, int, float)):
                     return None
                 try:
                     x = cast("", x, (), leaf)

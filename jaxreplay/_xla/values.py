@@ -24,7 +24,7 @@ def to_numpy(x: Any) -> np.ndarray:
 def in_this_precision(fn: Callable[..., T]) -> Callable[..., T]:
     """For another thread: `fn` with the caller's 64-bit mode, which may be set for one thread."""
     # Before JAX 0.8 it is experimental.
-    mode = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
+    mode = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
     enabled = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
     def call(*args: Any) -> T:

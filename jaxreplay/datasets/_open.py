@@ -81,6 +81,8 @@ def open(
             track=functools.partial(reading.track, title="Loading"),
             slots_per_step=leaves.slots_per_step,
         )
+        for column in jax.tree.leaves(dataset.steps):
+            column.close()
         options = {"seed": seed, "prefetch": prefetch, "batch_device": batch_device}
         replay = with_leaves(buffer, state, leaves, **options)
         weakref.finalize(leaves, leaves.close_files)

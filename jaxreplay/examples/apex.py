@@ -2,7 +2,8 @@
 
 The learner's process owns the buffer. A thread for each actor adds what arrives on its pipe, and
 answers with the newest weights. `Rate` makes either side wait when it is ahead. If an actor dies,
-its episodes are truncated and the learner goes on with the others.
+its episodes are truncated and the learner goes on with the others. The buffer is saved in the
+background, and a run that was killed resumes from there, also at another ratio.
 """
 
 import argparse
@@ -11,7 +12,9 @@ import itertools
 import multiprocessing
 import signal
 import threading
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -20,6 +23,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+from flax import serialization
 from tqdm import tqdm
 
 from jaxreplay import Buffer, Closed, Priority, Rate, State, StatefulBuffer, Transitions
@@ -30,9 +34,9 @@ EPSILONS = (0.05, 0.3)  # One actor for each.
 ENVS_PER_ACTOR = 8
 ROLLOUT = 16
 BATCH_SIZE = 128
-ROWS_PER_STEP = 8
+ROWS_PER_STEP = 8  # By default.
 GAMMA = 0.99
-ROUNDS = 20  # It evaluates this many times.
+ROUNDS = 20  # It evaluates and saves this many times.
 
 Weights = list[tuple[Any, Any]]
 
@@ -71,15 +75,15 @@ def act(pipe: Connection, epsilon: float, seed: int) -> None:
 
 
 class Learner:
-    def __init__(self, updates: int, seed: int) -> None:
+    def __init__(self, updates: int, ratio: float, seed: int) -> None:
         env = GymnasiumAdapter(gymnasium.make_vec(ENV, 1))
         num_envs = len(EPSILONS) * ENVS_PER_ACTOR
         priority = Priority(alpha=0.5, initial=lambda row: row.data.extras["error"])
         self.replay = StatefulBuffer(
-            Buffer(200_000, num_envs, view=Transitions(5, GAMMA), priority=priority),
+            Buffer(200_000, num_envs, view=Transitions(5, GAMMA), sampler=priority),
             env.example.replace(extras={"error": 0.0}),
             seed=seed,
-            rate=Rate(ROWS_PER_STEP, min_size=1000, slack=4096),
+            rate=Rate(ratio, min_size=1000, slack=4096),
         )
         rng = np.random.default_rng(seed)
         sizes = (len(env.example.obs), 64, 64, 1 + int(env.env.single_action_space.n))
@@ -90,8 +94,10 @@ class Learner:
         self.adam = optax.adam(optax.linear_schedule(2e-3, 0.0, updates))
         self.rest = self.weights, self.adam.init(self.weights)
         self.compiled = self.replay.jit(self.learn, rows=BATCH_SIZE)
+        self.curve = np.zeros((0, 2))  # The env steps taken and the return, after each round.
         self.actors_left = len(EPSILONS)
         self.lock = threading.Lock()
+        self.saving: Any = None
 
     def learn(self, state: State, key: jax.Array, weights: Weights, rest: Any) -> tuple[State, Any]:
         target, adam_state = rest
@@ -113,6 +119,28 @@ class Learner:
     def update(self) -> None:
         """Waits while the actors are behind."""
         self.weights, self.rest = self.compiled(self.weights, self.rest)
+
+    def save(self, folder: Path) -> None:
+        """Actors and learner go on while the buffer is written. The agent follows it."""
+        agent = serialization.to_bytes({"agent": (self.weights, self.rest), "curve": self.curve})
+
+        def write_agent(saving: Future[None]) -> None:
+            if not saving.exception():
+                (folder / "agent.tmp").write_bytes(agent)
+                (folder / "agent.tmp").replace(folder / "agent")
+
+        if self.saving:
+            self.saving.result()
+        is_new = not (folder / "agent").exists()
+        self.saving = self.replay.save(folder / "replay", overwrite=is_new, wait=False)
+        self.saving.add_done_callback(write_agent)
+
+    def load(self, folder: Path) -> None:
+        self.replay.load(folder / "replay")
+        self.replay.end_episodes()  # The envs start afresh.
+        saved: Any = serialization.msgpack_restore((folder / "agent").read_bytes())
+        agent = serialization.from_state_dict((self.weights, self.rest), saved["agent"])
+        (self.weights, self.rest), self.curve = jax.device_put(agent), saved["curve"]
 
     def serve(self, pipe: Connection, number: int) -> None:
         """The thread for one actor. While `extend` waits, so does the actor."""
@@ -147,38 +175,44 @@ def evaluate(env: gymnasium.vector.VectorEnv, weights: Weights, seed: int) -> fl
     return float(total.mean())
 
 
-def train(steps: int, seed: int, kill: bool) -> dict[int, float]:
-    """Returns the evaluation return after each round, keyed by the env steps taken."""
+def train(steps: int, ratio: float, seed: int, folder: Path, kill: bool) -> np.ndarray:
+    """Returns the env steps taken and the evaluation return, after each round."""
     per_round = max(steps * ROWS_PER_STEP // (BATCH_SIZE * ROUNDS), 1)
-    learner = Learner(ROUNDS * per_round, seed)
+    learner = Learner(ROUNDS * per_round, ratio, seed)
+    replay = learner.replay
+    if (folder / "agent").exists():
+        learner.load(folder)
+        print(f"resumed from {folder} after round {len(learner.curve)}: {len(replay)} steps stored")
+    updates = len(learner.curve) * per_round
     evaluation_env = gymnasium.make_vec(ENV, 64)
     context = multiprocessing.get_context("spawn")  # A fork of a process that runs JAX can hang.
-    actors, threads, curve = [], [], {}
-    with learner.replay, tqdm(total=ROUNDS * per_round, unit="update") as bar:
+    actors, threads = [], []
+    with replay, tqdm(initial=updates, total=ROUNDS * per_round, unit="update") as bar:
         for number, epsilon in enumerate(EPSILONS):
             ours, theirs = context.Pipe()
-            arguments = theirs, epsilon, seed * len(EPSILONS) + number
+            arguments = theirs, epsilon, (seed + updates) * len(EPSILONS) + number
             actors.append(context.Process(target=act, args=arguments, daemon=True))
             actors[-1].start()
             theirs.close()  # So that `recv` sees the end of the pipe if the actor dies.
             threads.append(threading.Thread(target=learner.serve, args=(ours, number)))
             threads[-1].start()
-        for round in range(ROUNDS):
-            if kill and round == ROUNDS // 2:
-                actors[0].kill()
-            for _ in range(per_round):
-                with contextlib.suppress(Closed):
-                    learner.update()
-                if not learner.actors_left:
-                    raise SystemExit("all actors died")
+        with contextlib.suppress(Closed):
+            while not replay.closed and updates < ROUNDS * per_round:
+                if kill and updates == ROUNDS // 2 * per_round:
+                    actors[0].kill()
+                learner.update()
                 bar.update()
-            score = evaluate(evaluation_env, learner.weights, seed + round)
-            curve[learner.replay.stats().added] = score
-            bar.set_postfix({"return": score})
+                if (updates := updates + 1) % per_round == 0:
+                    score = evaluate(evaluation_env, learner.weights, seed + updates)
+                    learner.curve = np.vstack([learner.curve, (replay.stats().added, score)])
+                    learner.save(folder)
+                    bar.set_postfix({"return": score})
+        if not learner.actors_left:
+            raise SystemExit("all actors died")
     for thread, actor in zip(threads, actors, strict=True):
         thread.join()
         actor.join()
-    return curve
+    return learner.curve
 
 
 def main() -> None:
@@ -186,21 +220,26 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--seed", type=int, default=0, help="random seed")
-    parser.add_argument("--steps", type=int, default=240_000, help="env steps, over all envs")
+    parser.add_argument("--steps", type=int, default=240_000, help="env steps, at a ratio of 8")
+    parser.add_argument("--ratio", type=float, default=ROWS_PER_STEP, help="rows sampled per step")
+    parser.add_argument("--saves", type=Path, default="saves", help="holds a folder for each run")
     parser.add_argument("--plot", default="apex.png", help="where the learning curve goes")
     parser.add_argument("--kill", action="store_true", help="kill an actor halfway through")
     args = parser.parse_args()
     if args.steps < (fewest := ROUNDS * BATCH_SIZE // ROWS_PER_STEP):
         parser.error(f"--steps must be at least {fewest}")
+    if args.ratio <= 0:
+        parser.error("--ratio must be above 0")
 
-    curve = train(args.steps, args.seed, args.kill)
+    folder = args.saves / f"apex-seed{args.seed}"
+    curve = train(args.steps, args.ratio, args.seed, folder, args.kill)
 
     _, axes = plt.subplots(layout="constrained")
-    axes.plot(list(curve), list(curve.values()), marker=".")
+    axes.plot(*curve.T, marker=".")
     axes.set(title=f"Ape-X on {ENV}", xlabel="env steps", ylabel="evaluation return")
     plt.savefig(args.plot)
     print(f"learning curve: {args.plot}")
-    print(f"evaluation return: {list(curve.values())[-1]:.1f}")
+    print(f"evaluation return: {curve[-1, 1]:.1f}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def batch(sample: Sample, *, ax: "Axes | None" = None) -> "Axes":
         _style.swatch(ax, label, EPISODES[0])
     _style.swatch(ax, "padding", EMPTY)
     _style.mark_ends(ax, rows.terminated, rows.truncated)
-    for row, column in np.argwhere(rows.mask & numbered):
+    for row, column in np.argwhere(rows.mask & numbered).tolist():
         ax.text(column, row, str(rows.step[row, column]), ha="center", va="center", size=8)
     _style.legend(ax)
     return ax

@@ -69,7 +69,7 @@ def tabulate(recording: Recording, reading: Reading) -> tuple[Table, Names]:
     lengths = np.array([rows(part.arrays[names.reference]) for part in parts])
     is_listed = bool(names.bounds) or any(part.lengths is not None for part in parts)
     has_episodes = is_listed or recording.parts_are != "rows"
-    units = [_episode_lengths(x, n, names, num_envs) for x, n in zip(parts, lengths, strict=True)]
+    units = [_episode_lengths(x, rows(x.arrays[names.reference]), names, num_envs) for x in parts]
     parts = [dataclasses.replace(x, lengths=n) for x, n in zip(parts, units, strict=True)]
     if has_episodes:
         _expand_end_flags(parts, names)

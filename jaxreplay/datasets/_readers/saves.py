@@ -50,7 +50,7 @@ def read(folder: Path, reading: Reading, given: dict[str, Any]) -> Dataset:
     options = _options(manifest)
     stored = description.rebuild(manifest["schema"], "Load it, and pass (buffer, state) instead.")
     stack = manifest.get("stack", 1)
-    frames = options.get("frames") or given.get("frames") if stack > 1 else None
+    frames: Any = options.get("frames") or given.get("frames") if stack > 1 else None
     if stack > 1 and not (frames and frames.stacked_input and frames.stack == stack):
         raise ValueError(
             f"The save in {folder} has stacks. Pass the frames= that it was saved with."
