@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import itertools
-import json
 import os
 import tempfile
 import threading
@@ -17,12 +16,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks import videos
 from benchmarks.loading import in_new_process, memory
 from jaxreplay import Buffer, Frames, Offload, Priority, StatefulBuffer, Step, Transitions, datasets
 
 BATCH, ENVS, EPISODE, REPEATS = 32, 8, 500, 9
 FRAMES = np.random.default_rng(0).integers(256, size=(251, 84, 84), dtype=np.uint8)
-CAMERA = "observation.images.top"
 
 
 @contextlib.contextmanager
@@ -44,8 +43,8 @@ def _measured(title: str) -> Iterator[None]:
     print(f"| {title} | {time.perf_counter() - start:.1f} s, {peak[0] / 1e6:.0f} MB |", flush=True)
 
 
-def _compare(title: str, calls: dict[str, Callable[[], Any]], steps: int) -> None:
-    """Prints each one's median time, from runs that alternate."""
+def _medians(calls: dict[str, Callable[[], Any]], steps: int) -> dict[str, float]:
+    """Each one's seconds for a call, from runs that alternate."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(REPEATS + 1):
         for name, call in calls.items():
@@ -53,8 +52,7 @@ def _compare(title: str, calls: dict[str, Callable[[], Any]], steps: int) -> Non
             for _ in range(steps):
                 call()
             times[name].append((time.perf_counter() - start) / steps)
-    cells = (f"{name} {1e3 * np.median(x[1:]):.2f} ms" for name, x in times.items())
-    print(f"| {title} | {'; '.join(cells)} |", flush=True)
+    return {name: float(np.median(x[1:])) for name, x in times.items()}
 
 
 def _write_images(path: Path, scale: float) -> None:
@@ -80,59 +78,30 @@ def hdf5(folder: Path, args: argparse.Namespace) -> None:
     in_new_process(_first_batch, folder / "demos.hdf5")
 
 
-def _write_lerobot(folder: Path, length: int) -> None:
-    """One episode of a moving pattern, encoded as by LeRobot: AV1, with a keyframe in two."""
-    import av
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    for name in ("meta", "data"):
-        (folder / name).mkdir()
-    features = {CAMERA: {"dtype": "video", "shape": [480, 640, 3]}}
-    info = {"fps": 30, "features": features, "video_path": "video.mp4"}
-    (folder / "meta/info.json").write_text(json.dumps(info))
-    table = {"timestamp": np.arange(length) / 30, "episode_index": np.zeros(length, int)}
-    parquet.write_table(pa.table(table), folder / "data/0.parquet")
-    blocks = np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)
-    pattern = blocks.repeat(16, 0).repeat(16, 1)
-    os.environ["SVT_LOG"] = "1"
-    with av.open(str(folder / "video.mp4"), "w") as container:
-        stream: Any = container.add_stream("libsvtav1", 30, {"g": "2", "crf": "30", "preset": "12"})
-        codec = stream.codec_context
-        codec.height, codec.width, codec.pix_fmt = 480, 640, "yuv420p"
-        for t in range(length):
-            container.mux(
-                stream.encode(av.VideoFrame.from_ndarray(np.roll(pattern, t, 1), "rgb24"))
-            )
-        container.mux(stream.encode())
-
-
 def video(folder: Path, args: argparse.Namespace) -> None:
-    """The loop keeps its video open, and lets the decoder choose its threads."""
-    import av
+    for codec in [] if args.lerobot else videos.CODECS:
+        videos.write(folder / codec, codec, max(round(300 * args.scale), 4))
+    for dataset in [args.lerobot] if args.lerobot else sorted(folder.iterdir()):
+        seconds = _medians(videos.readers(dataset, BATCH), 2)
+        cells = (f"{name} {BATCH / x:.0f}" for name, x in seconds.items())
+        print(f"| Random frames a second, {dataset.name} | {'; '.join(cells)} |", flush=True)
 
-    if not args.lerobot:
-        _write_lerobot(folder, max(round(600 * args.scale), 4))
-    folder = args.lerobot or folder
-    replay = datasets.open(folder, episodes=[0])
-    with av.open(str(min(folder.rglob("*.mp4")))) as container:
-        stream: Any = container.streams.video[0]
 
-        def decode(seconds: float) -> np.ndarray:
-            container.seek(int((seconds + 0.001) / stream.time_base), stream=stream)
-            frames: Any = container.decode(stream)
-            return next(x for x in frames if x.time > seconds - 0.001).to_ndarray(format="rgb24")
+def _open_many(folder: Path, sources: int, episodes: int) -> None:
+    title = f"`open` and 20 batches, {sources} x {episodes:,} episodes with a video each"
+    with _measured(title):
+        replay = datasets.open(*[folder] * sources, episodes=range(sources * episodes))
+        for _ in range(20):
+            replay.sample(BATCH)
+    print(f"| Open files then | {len(os.listdir('/proc/self/fd'))} |", flush=True)
 
-        data = replay.sample(BATCH).data
-        ours = next(x for name, x in sorted(data.obs.items()) if x.ndim == 4)
-        np.testing.assert_array_equal(ours, [*map(decode, data.extras["timestamp"].tolist())])
-        times = np.asarray(replay.contents(fields=["extras"]).data.extras["timestamp"], float)
-        rng = np.random.default_rng(0)
-        calls = {
-            "`open`": lambda: jax.block_until_ready(replay.sample(BATCH)),
-            "a PyAV loop": lambda: np.stack([decode(x) for x in rng.choice(times, BATCH)]),
-        }
-        _compare(f"{BATCH} random frames of a video", calls, 2)
+
+def many(folder: Path, args: argparse.Namespace) -> None:
+    few = max(round(100 * args.scale), 1)
+    for episodes in (few, 10 * few):
+        videos.write(folder / str(episodes), "H.264", 20, episodes, size=(96, 128))
+    for sources, episodes in ((1, few), (1, 10 * few), (10, few)):
+        in_new_process(_open_many, folder / str(episodes), sources, episodes)
 
 
 def _steps(start: int, length: int) -> Step:
@@ -237,7 +206,9 @@ def cached(folder: Path, args: argparse.Namespace) -> None:
         for call in steps.values():
             call(added[0])
     sources = {name: map(call, itertools.cycle(added)) for name, call in steps.items()}
-    _compare("Add, sample and update, cached", {n: x.__next__ for n, x in sources.items()}, 200)
+    seconds = _medians({name: x.__next__ for name, x in sources.items()}, 200)
+    cells = (f"{name} {1e3 * x:.2f} ms" for name, x in seconds.items())
+    print(f"| Add, sample and update, cached | {'; '.join(cells)} |", flush=True)
 
 
 def atari(folder: Path, args: argparse.Namespace) -> None:
@@ -262,7 +233,7 @@ def atari(folder: Path, args: argparse.Namespace) -> None:
     print(f"| `compress=True`, share of the bytes | {'; '.join(cells)} |", flush=True)
 
 
-WORK = {work.__name__: work for work in (hdf5, video, frames, cached, atari)}
+WORK = {work.__name__: work for work in (hdf5, video, many, frames, cached, atari)}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -272,7 +243,7 @@ def main(argv: list[str] | None = None) -> None:
         "--scale", type=float, default=1.0, help="of the data; 1 needs 25 GB of disk"
     )
     parser.add_argument("--folder", type=Path, help="on the disk to time; by default the temporary")
-    parser.add_argument("--lerobot", type=Path, help="a dataset of version 2, for its first video")
+    parser.add_argument("--lerobot", type=Path, help="a dataset, for its first episode")
     args = parser.parse_args(argv)
     print("| Work | Result |\n|---|---|", flush=True)
     for name in args.only:

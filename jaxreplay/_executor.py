@@ -14,7 +14,7 @@ from jaxreplay._ops.read import Choice
 from jaxreplay._ops.write import empty
 from jaxreplay._schema import Schema, check_limits
 from jaxreplay._spec import Spec
-from jaxreplay._state import State
+from jaxreplay._state import State, from_arrays
 from jaxreplay._step import PyTree
 from jaxreplay._store import Layout
 from jaxreplay._warnings import warn
@@ -90,6 +90,13 @@ class Executor:
                 f"{(num_envs * self.devices,)}. {fix}"
             )
         return state.layout
+
+    def marked(self, state: State, is_shuffled: bool) -> State:
+        """The same arrays, with a type that says whether several steps may be read together."""
+        if state.layout.given.is_shuffled == is_shuffled:
+            return state
+        given = dataclasses.replace(state.layout.given, is_shuffled=is_shuffled)
+        return from_arrays(self.spec.layout_for(given), state.arrays)
 
     def choose(self, state: State, view: Any, sampler: Any = None, **options: Any) -> Choice:
         return self.spec.choose(self.layout_of(state), view, sampler, **options)

@@ -17,6 +17,7 @@ from jaxreplay._ops.sampling import consumes
 from jaxreplay._ops.stats import EpisodeStats, Stats
 from jaxreplay._options.normalize import normalized
 from jaxreplay._sample import Sample
+from jaxreplay._spec import SHUFFLED
 from jaxreplay._state import State
 from jaxreplay._step import PyTree, StepId
 from jaxreplay._views.tape import Tape
@@ -54,6 +55,10 @@ class Methods:
                 "sample, or pass view=Steps() or a declared Episodes view."
             )
         return choice
+
+    def _require_order(self, state: State) -> None:
+        if self._executor.layout_of(state).given.is_shuffled:
+            raise ValueError(SHUFFLED)
 
     def _require_masses(self, method: str) -> None:
         if not isinstance(self._executor.spec.parts.samplers[-1], MassSampler):
@@ -364,6 +369,7 @@ class Methods:
             >>> buffer.shift(state, StepId(env=[0, 0], step=[0, 2]), 1).step.tolist()
             [1, 2]
         """
+        self._require_order(state)
         id, offset = inputs.with_offsets(id, "offset", offset)
         return self._run(read.shift, state, id, offset, clip=_arguments.boolean("clip", clip))
 
@@ -400,6 +406,7 @@ class Methods:
             >>> goal.data.tolist(), goal.mask.tolist()
             ([12, 0], [True, False])
         """
+        self._require_order(state)
         key = key_words(key)
         offsets = inputs.with_offsets(id, "min_offset", min_offset)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(min_offset)):

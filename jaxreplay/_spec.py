@@ -43,6 +43,12 @@ _END_FLAGS = ("done", "dones", "terminated", "truncated", "terminal", "terminals
 
 UNIFORM = Uniform()
 
+SHUFFLED = (
+    "These steps came from a file in which most rows do not follow on from the row before, so "
+    "several steps cannot be read together. Give the file, the buffer or its save to datasets.load "
+    "with jumps='cut' if the rows are shuffled, or with jumps='keep' if they are in time order."
+)
+
 
 def _reads_several(rule: Rule) -> bool:
     """Whether a row may have more steps than its anchor."""
@@ -77,6 +83,13 @@ class Spec:
         """Whether a declared view or an option depends on which step follows which."""
         views = any(_reads_several(view.rule()) for view in self.views)
         return views or self.finished_only or bool(history_of(self.frames))
+
+    @property
+    def needs_episode_starts(self) -> bool:
+        """Whether a stack or an anchor depends on where its episode started."""
+        rules = [view.rule() for view in self.views]
+        by_timestep = (x.min_timestep or (x.stride > 1 and x.within_episode) for x in rules)
+        return bool(history_of(self.frames)) or any(x.first_only for x in rules) or any(by_timestep)
 
     @property
     def goals(self) -> list[tuple[Any, Any]]:
@@ -157,6 +170,8 @@ class Spec:
     @cached
     def layout_for(self, given: Schema) -> Layout:
         """Raises if an option or a view cannot serve steps like `given`."""
+        if given.is_shuffled and self.reads_several_steps:
+            raise ValueError(SHUFFLED)
         schema = single_frame_schema(self.frames, given) if self.frames else given
         if self.normalize:
             schema.require("normalize", "obs")
@@ -236,6 +251,8 @@ class Spec:
     ) -> Choice:
         """Validates a call's `view=`, `sampler=`, `beta=` and `fields=`, and fills in defaults."""
         view, declared = (self.views[0], [0]) if view is None else self._find(layout, view)
+        if layout.given.is_shuffled and _reads_several(view.rule()):
+            raise ValueError(SHUFFLED)
         if sampler is None:
             sampler = self.parts.samplers[-1] if 0 in declared else UNIFORM
             if sampler != UNIFORM and len(declared) > 1:

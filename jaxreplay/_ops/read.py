@@ -175,13 +175,14 @@ def stored_range(call: Call) -> tuple[Array, Array]:
 
 @op("as ids", out="as ids", writes=False)
 def stored(call: Call, id: StepId, *, field: str) -> PyTree:
-    """One field of steps as they were added. `"flags"` gives `terminated` and `truncated`."""
+    """One field of steps as they were added. `"flags"` gives both flags and the timestep."""
     store = call.state.store
     frames = store.layout.frames
 
     def local(id: StepId) -> PyTree:
         if field == "flags":
-            return flags_of(store.read(id, ["end"])["end"])
+            row = store.read(id, ["end", "timestep"])
+            return *flags_of(row["end"]), row["timestep"]
         data = Reader(store).at(id, [field], raw=not (frames and frames.option.stacked_input)).data
         return data if store.layout.schema.plain else getattr(data, field)
 
@@ -195,9 +196,8 @@ def newest(call: Call, *, count: int) -> tuple[Step, Array]:
     frames = store.layout.frames
     ago = count - iota((count, len(store.size)))
     raw = not (frames and frames.option.stacked_input)
-    return Reader(store).at(store.ago(ago), ["obs", "next_obs"], raw=raw).data, ago <= store.size[
-        None
-    ]
+    rows = Reader(store).at(store.ago(ago), ["obs", "next_obs"], raw=raw)
+    return rows.data, ago <= store.size[None]
 
 
 @op(None, out=1, writes=False)

@@ -182,6 +182,14 @@ def end_episodes(call: Call, mask: Array | None, terminated: Array) -> State:
     return _write_steps(call, call.state, end, None, jnp.zeros_like(call.state.store.size))
 
 
+@op(0, writes=True)
+def open_episodes(call: Call, timestep: Array) -> State:
+    """In an empty state, gives each env's next step this timestep."""
+    store = call.state.store
+    progress = store.progress._replace(open_timestep=timestep - 1)
+    return call.state.replace(store.replace(progress=progress))
+
+
 def _on_some_envs(whole: Op) -> Op:
     """Returns an op that takes `[n]` distinct envs, and then arguments for only those.
 

@@ -1,6 +1,7 @@
 """`load`: rebuilds a state from a save, one chunk at a time."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -90,7 +91,10 @@ def load_with_notes(
         try:
             leaves = empty_store(_checked_layout(saved, executor, given))
             build = functools.partial(_load_shard, saved, executor, leaves, progress)
-            found.append(Loaded(shards.join(executor, build), leaves, saved.manifest["notes"]))
+            state = executor.marked(
+                shards.join(executor, build), saved.manifest.get("shuffled", False)
+            )
+            found.append(Loaded(state, leaves, saved.manifest["notes"]))
         except FileNotFoundError:
             if folder.has_manifest(saved.manifest):
                 raise
@@ -123,7 +127,8 @@ def _checked_layout(saved: Checkpoint, executor: Executor, given: Schema | None)
     frames = executor.spec.frames
     fix = "Pass load the example that you gave to init."
     given = given or stacked_schema(frames, description.rebuild(saved.manifest["schema"], fix))
-    layout = executor.spec.layout_for(given)
+    is_shuffled = saved.manifest.get("shuffled", False)
+    layout = executor.spec.layout_for(dataclasses.replace(given, is_shuffled=is_shuffled))
     if leaf := description.difference(saved.manifest["schema"], layout.schema):
         raise ValueError(f"The save in {path} has another schema: {leaf}. Use the saved example.")
     if (num_envs := saved.manifest["num_envs"]) != layout.ring.num_envs * executor.devices:

@@ -153,7 +153,7 @@ class Save:
                 check_same_run(plan)
                 entries = [x for written in shards.all_gather(executor, write) for x in written]
             check_same_run(lambda: any(writer.has_compared for writer in writers))
-            manifest = self._manifest(entries, notes, lease)
+            manifest = self._manifest(entries, notes, lease, state.layout.given.is_shuffled)
             # Before the commit, which may succeed and still raise.
             self._known.add(manifest["sha256"])
             shards.all_gather(
@@ -162,7 +162,9 @@ class Save:
             draft.keep()
             shards.all_gather(executor, lambda: draft.commit() if is_leader else None)
 
-    def _manifest(self, files: list[Entry], notes: dict[str, Any], lease: Lease) -> dict[str, Any]:
+    def _manifest(
+        self, files: list[Entry], notes: dict[str, Any], lease: Lease, is_shuffled: bool
+    ) -> dict[str, Any]:
         layout, spec = self._layout, self._executor.spec
         manifest = {
             "format": FORMAT,
@@ -174,6 +176,7 @@ class Save:
             "alpha": getattr(spec.parts.samplers[-1], "exponent", None),
             "stack": layout.frames.width if layout.frames else 1,
             "stacked": shards.stacked_leaves(layout),
+            "shuffled": is_shuffled,
             "schema": description.describe(layout.schema),
             "options": description.describe_options(getattr(self._buffer, "buffer", self._buffer)),
             "notes": notes,

@@ -179,11 +179,16 @@ def _field(name: str, example: Any) -> Field:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """What a buffer records. A plain item is kept as a step with nothing but `extras`."""
+    """What a buffer records. A plain item is kept as a step with nothing but `extras`.
+
+    Attributes:
+        is_shuffled: Whether the steps came from a file whose rows are not in time order.
+    """
 
     recorded: tuple[tuple[str, Field], ...]
     required_flags: tuple[str, ...]
     plain: bool
+    is_shuffled: bool = False
 
     @staticmethod
     def of(example: PyTree) -> "Schema":

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._external.store import Written
 from jaxreplay._ops import inputs, write
 from jaxreplay._ops.op import Op
 from jaxreplay._schema import Shape
@@ -85,6 +86,33 @@ class Adds:
         leading = inputs.length_of(self._runner.leaves.layout, steps), *self._shape(envs)
         self._write("steps", steps, mask, envs, leading, prepare)
 
+    @entry_point
+    def extend_recorded(self, steps: PyTree, mask: Any, had_hooks: bool, is_shuffled: bool) -> None:
+        """Adds a dataset's steps as they are. It cuts at no jump, and waits for no `Rate`."""
+        runner = self._runner
+        steps, mask = inputs.steps(runner.leaves.layout, "source", steps, mask, mask.shape)
+        ticket = Ticket(is_sampler=False)
+        ticket.is_excused = True
+
+        def commit(apply: Callable[..., None], written: Written) -> None:
+            runner.limiter.check(ticket)
+            if is_shuffled:
+                runner.set_state(runner.executor.marked(runner.current_state(), True))
+            apply(skips_hooks=had_hooks)
+            written.commit()
+            self._jumps.forget()
+            runner.limiter.count_at_ratio(int(mask.sum()))
+
+        def attempt() -> None:
+            with runner.leaves.writing():
+                written = runner.leaves.write(steps, mask, None, mask.shape)
+                runner.locked(
+                    commit, self._applying(write.extend, written.steps, mask, None), written
+                )
+
+        runner.retry(uninterrupted, attempt)
+        runner.can_sample()  # Waits for the device, or blocks would pile up in memory.
+
     def _write(
         self, name: str, steps: PyTree, mask: Any, envs: Envs, leading: Shape, prepare: Any
     ) -> None:
@@ -154,7 +182,7 @@ class Adds:
     def _shape(self, envs: Envs) -> Shape:
         return self._env_shape if envs is None else envs.shape
 
-    def _applying(self, op: Op, first: Any, second: Any, envs: Envs) -> Callable[[], None]:
+    def _applying(self, op: Op, first: Any, second: Any, envs: Envs) -> Callable[..., None]:
         args = self._runner.to_store_devices((first, second))
         if envs is None:
             return functools.partial(self._runner.apply, op, *args)

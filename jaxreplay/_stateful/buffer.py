@@ -48,6 +48,10 @@ def runner_of(replay: "StatefulBuffer") -> Runner:
     return replay._runner  # noqa: SLF001
 
 
+def adds_of(replay: "StatefulBuffer") -> Adds:
+    return replay._adds  # noqa: SLF001
+
+
 def with_leaves(
     buffer: Buffer, state: State, leaves: LeafStore, **options: Any
 ) -> "StatefulBuffer":
@@ -222,7 +226,8 @@ class StatefulBuffer:
     def state(self, state: State) -> None:
         runner = self._runner
         runner.leaves.check_call("Assigning to state")
-        if runner.executor.layout_of(state, on_host=True) != runner.shapes.layout:
+        is_shuffled = runner.executor.layout_of(state, on_host=True).given.is_shuffled
+        if state.layout != runner.executor.marked(runner.shapes, is_shuffled).layout:
             theirs = description.describe(state.layout.given)
             leaf = description.difference(theirs, runner.shapes.layout.given, "the state")
             raise ValueError(
@@ -312,13 +317,13 @@ class StatefulBuffer:
             )
         if unknown := sample_arguments.keys() - {"view", "beta", "sampler", "fields"}:
             raise TypeError(f"warm_up takes the arguments of sample, but got {min(unknown)!r}.")
+        self._adds.warm_up()
         if batch_size is not None:
             size = _arguments.integer("batch_size", batch_size, 0)
             batch = self._batches.warm_up(size, **sample_arguments)
             if "masses" in self._runner.shapes.entries:  # Values may come from either side.
                 for values in (batch.weight, np.zeros(size, np.float32)):
                     self.update_priorities(batch.anchor, values, mask=False)
-        self._adds.warm_up()
         self._saves.compile()
         self._runner.can_sample()
         self.size()

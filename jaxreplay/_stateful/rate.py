@@ -215,6 +215,11 @@ class Limiter:
             self.rows = lead + rate.rows_per_step * (added - rate.min_size)
         self.notice_write()
 
+    def count_at_ratio(self, steps: int) -> None:
+        """Counts steps as if the learner had already sampled its rows for them."""
+        is_counting = self.rate and self.added >= self.rate.min_size
+        self.restart(self.added + steps, self._lead(self.rate) if self.rate and is_counting else 0)
+
     def notes(self) -> dict[str, Any]:
         """What `resume` needs."""
         if (rate := self.rate) is None:

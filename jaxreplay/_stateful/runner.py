@@ -76,22 +76,26 @@ class Runner:
         self.limiter = Limiter(rate, self.lock)
         self.state: State = jax.device_put(state, self.device)
         self.lost = ""
-        self.shapes: State = jax.tree.map(_without_values, self.state)
+        self._describe(self.state)
         self.device_set = self.state.counters.devices()
         self.seed = seed
         self.draws = 0  # How many keys have been used.
         self.running = False  # Whether a donating call is in progress.
         self.staging = Staging(Packing(state.layout.given, executor.env_shape))
         self.staged: list[Staged] = []
-        self._kind = f"{state.layout.key} {self.device}"
         # Looked up once: hashing the buffer at each call takes longer than a sample's kernels.
         self._advance = functools.cache(functools.partial(compiled.advance, executor))
         self.advance = self._advance(self.staging.packing)
         self.draw = compiled.draw(executor)
         self._single_op = functools.cache(functools.partial(compiled.single_op, executor))
-        self.choose = cached(functools.partial(executor.spec.choose, state.layout))
         self.default_choice = self.choose(None, None)
         self._can_sample: tuple[Any, Any] = (lambda: None, None)
+
+    def _describe(self, state: State) -> None:
+        layout = state.layout
+        self.shapes: State = jax.tree.map(_without_values, state)
+        self.choose = cached(functools.partial(self.executor.spec.choose, layout))
+        self._kind = type(state), self.device
 
     # Entering
 
@@ -229,6 +233,7 @@ class Runner:
     # The methods below need the lock.
 
     def set_state(self, state: State) -> None:
+        self._describe(state)
         self.state = state
         self.lost = ""
 

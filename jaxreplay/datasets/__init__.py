@@ -3,8 +3,9 @@
 Arrays and `.npz` files need no other package. The other formats need the `datasets` extra.
 """
 
+from jaxreplay.datasets._add_to import add_to
 from jaxreplay.datasets._export import to_minari
-from jaxreplay.datasets._load import episodes, load, merge
+from jaxreplay.datasets._load import episodes, load, merge, tasks
 from jaxreplay.datasets._open import open
 
-__all__ = ["episodes", "load", "merge", "open", "to_minari"]
+__all__ = ["add_to", "episodes", "load", "merge", "open", "tasks", "to_minari"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.datasets._sources import Shape, Source
+from jaxreplay.datasets._sources import Lazy, Shape, Source
 
 _BLOCK_BYTES = 2**23
 # The memory that a row's index arrays take while its block is read.
@@ -94,7 +94,7 @@ def joined(*parts: Source) -> Column:
     dtypes = {part.dtype for part in parts}
     dtype = np.result_type(*dtypes) if len(dtypes) > 1 else parts[0].dtype
     shape = (int(starts[-1]), *parts[0].shape[1:])
-    is_video = getattr(parts[0], "in_parallel", False)
+    is_video = all(getattr(part, "in_parallel", False) for part in parts)
     stream = None  # The one that was read last, which has its file open.
 
     def take(rows: np.ndarray) -> np.ndarray:
@@ -129,6 +129,18 @@ def joined(*parts: Source) -> Column:
             stream.close()
 
     return Column(shape, dtype, take, is_video=is_video, close=close)
+
+
+def concatenated(*columns: Column) -> Column:
+    """Only the column that was read last keeps a file open."""
+
+    def as_source(column: Column) -> Lazy:
+        def read(at: slice) -> np.ndarray:
+            return column.take(np.arange(at.start, at.stop))
+
+        return Lazy(column.shape, column.dtype, read, column, column.is_video)
+
+    return columns[0] if len(columns) == 1 else joined(*map(as_source, columns))
 
 
 def interleaved(source: Source) -> Column:

@@ -27,6 +27,9 @@ class Dataset:
         device: Where the store goes by default.
         had_hooks: `[K]`. Whether each episode has been through a buffer's hooks.
         flags: The flags that the example has, or `None` for a plain item, which is in `extras`.
+        timesteps: `[K]`. That of each episode's first step: 0, unless its start was evicted.
+        is_shuffled: Whether neighbouring rows of an episode are unrelated steps.
+        tasks: Reads the text of each `task_index`.
     """
 
     steps: Step
@@ -39,6 +42,13 @@ class Dataset:
     device: Any = None
     had_hooks: np.ndarray | bool = False
     flags: tuple[str, ...] | None = ("terminated", "truncated")
+    timesteps: np.ndarray | int = 0
+    is_shuffled: bool = False
+    tasks: Callable[[], list[str] | None] = lambda: None
+
+    @property
+    def first_timesteps(self) -> np.ndarray:
+        return np.broadcast_to(self.timesteps, self.stops.shape)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -61,6 +71,14 @@ class Dataset:
         for rows in blocks(column):
             if len(rows := rows[is_chosen[np.searchsorted(self.stops, rows, "right")]]):
                 yield column.take(rows)
+
+    def close(self) -> None:
+        """Closes the files that reading has left open."""
+        for column in jax.tree.leaves(self.steps):
+            column.close()
+
+    def check_chosen(self) -> None:
+        """Raises if a chosen episode lacks a file, or disagrees with its metadata."""
 
     def storable(self, warnings: list[str], reads_large: bool = True) -> "Dataset":
         """Returns it with only the arrays that a buffer can store, once episodes are chosen."""

@@ -1,5 +1,6 @@
 """Exports a buffer's episodes as a Minari dataset."""
 
+import functools
 import json
 import re
 import shutil
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay import Buffer, State, Step, _arguments
+from jaxreplay._methods import executor_of
+from jaxreplay._ops import read as ops
 from jaxreplay.datasets._columns import joined
 from jaxreplay.datasets._infer.ends import has_inner_jumps
 from jaxreplay.datasets._recording import (
@@ -39,7 +42,7 @@ def to_minari(
     """Writes every stored step as a new local Minari dataset, and returns the `MinariDataset`.
 
     Open episodes are written as truncated. `extras` and `continuation` become Minari's `infos`.
-    Observations are written as stored: not stacked, not normalized, and not as JPEG.
+    Observations are written as they were added: not normalized, and not as JPEG.
     The dataset is created atomically, so a call that failed can be retried.
 
     Args:
@@ -161,6 +164,10 @@ def _stored_steps(buffer: Buffer, state: State) -> Step:
         or stored.data.reward is None
     ):
         raise ValueError("Minari needs Steps with action and reward. Record them in the buffer.")
+    if (frames := state.layout.frames) and frames.option.stacked_input:
+        read = functools.partial(executor_of(buffer).run, ops.stored, state, stored.id)
+        stacks = {x: read(field=x) for x in ("obs", "next_obs") if x in state.layout.given.fields}
+        stored = stored._replace(data=stored.data.replace(**stacks))
     mask = np.asarray(stored.mask).reshape(len(stored.mask), -1).T
     if not mask.any():
         raise ValueError("state holds no steps, so there is nothing to write.")

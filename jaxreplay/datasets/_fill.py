@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,16 +14,12 @@ from jaxreplay import Buffer, ShardedBuffer, State, Step
 from jaxreplay._arrays import memory
 from jaxreplay._methods import executor_of
 from jaxreplay._ops import write
+from jaxreplay._spec import SHUFFLED
 from jaxreplay._stateful.compiled import single_op
-from jaxreplay.datasets._columns import INDEX_BYTES, Column
 from jaxreplay.datasets._dataset import Dataset, as_leaf, one_step
+from jaxreplay.datasets._placement import Block, Placement
 from jaxreplay.datasets._recording import PyTree
 
-# Steps go to the device in blocks, so that neither it nor the host holds them twice. A block may
-# visit every env's place in the file, so a large dataset has larger blocks.
-_BLOCK_BYTES = 2**23
-_MAX_BLOCK_BYTES = 2**25
-_TARGET_BLOCKS = 64
 _ENV_BYTES = 2**8  # What an env takes, in the store and while filling it, even if it gets no step.
 
 _TOO_LARGE = (
@@ -89,17 +84,6 @@ def _default_device() -> jax.Device:
     return next(iter(jax.device_put(0).devices()))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Segment:
-    """Episodes of one dataset that are added together, each to its `env`."""
-
-    steps: Step
-    stops: np.ndarray
-    lengths: np.ndarray
-    env: np.ndarray
-    had_hooks: bool
-
-
 def fill(
     buffer: Buffer,
     datasets: Sequence[Dataset],
@@ -110,31 +94,30 @@ def fill(
     track: Callable[[Iterable[Any]], Iterable[Any]],
     slots_per_step: int = 1,
 ) -> tuple[Any, State]:
-    """Adds the chosen episodes of all datasets to a new state."""
-    num_envs = buffer.num_envs or 1
-    lengths = np.concatenate([x.lengths[x.chosen] for x in datasets])
-    total = int(lengths.sum())
+    """Adds the chosen episodes of all datasets to a new state.
+
+    With `slots_per_step`, the state gets more slots than a capacity that is given, but the same
+    capacities are refused.
+    """
+    num_envs, spec = buffer.num_envs or 1, executor_of(buffer).spec
+    is_shuffled = any(dataset.is_shuffled for dataset in datasets)
+    if is_shuffled and spec.reads_several_steps:
+        raise ValueError(SHUFFLED)
+    total = sum(int(x.lengths[x.chosen].sum()) for x in datasets)
     check_memory(buffer, datasets[0].steps, total, device)
-    if all(len(x.env_stops) == num_envs for x in datasets):
-        env = np.concatenate([x.env[x.chosen] for x in datasets])
-    else:
-        env = _assign_envs(lengths, num_envs)
-    slots = np.bincount(env, lengths, num_envs).astype(int) * slots_per_step
-    if buffer.frames is not None and datasets[0].steps.next_obs is not None:
-        # Each episode's final observation takes a slot, and each env has one to spare.
-        slots += np.bincount(env, minlength=num_envs) - 1
-    needed = int(slots.max())
-    if resize:
-        needed = max(needed, *(steps for _, steps in executor_of(buffer).spec.steps_needed()))
+    placement = Placement(spec, buffer.num_envs, datasets)
+    if not resize and spec.capacity < placement.slots():
+        raise _too_small(buffer, total, f"at least {placement.slots() * num_envs}")
+    needed = placement.slots(slots_per_step)
+    if resize or needed > spec.capacity:
+        needed = max(needed, *(steps for _, steps in spec.steps_needed()))
         buffer = dataclasses.replace(buffer, capacity=needed * num_envs)
-    elif -(-buffer.capacity // num_envs) < needed:
-        raise _too_small(buffer, total, f"at least {needed * num_envs}")
-    segments = list(_segments(datasets, env, bool(buffer.on_episode_end)))
     while True:
         with _naming_alternatives():
-            placed, state = _add_segments(buffer, segments, example, device, track)
+            blocks = placement.blocks(track)
+            placed, state = _add_blocks(buffer, blocks, placement.timesteps, example, device)
         if (stored := int(placed.size(state))) == total:
-            return placed, state
+            return placed, executor_of(placed).marked(state, is_shuffled)
         # `Frames` had to store some observations whole, which takes more slots.
         if not resize:
             raise _too_small(buffer, total, "more")
@@ -161,39 +144,15 @@ def _naming_alternatives() -> Iterator[None]:
         raise MemoryError(f"The dataset does not fit in memory. {_TOO_LARGE} ({error})") from error
 
 
-def _segments(datasets: Sequence[Dataset], env: np.ndarray, has_hooks: bool) -> Iterator[_Segment]:
-    edges = np.cumsum([len(x.chosen) for x in datasets])[:-1]
-    for dataset, own in zip(datasets, np.split(env, edges), strict=True):
-        had_hooks = np.broadcast_to(dataset.had_hooks & has_hooks, dataset.stops.shape)
-        for kind in (True, False):  # An episode that was open is the last of its env.
-            if (at := had_hooks[dataset.chosen] == kind).any():
-                chosen = dataset.chosen[at]
-                yield _Segment(
-                    dataset.steps, dataset.stops[chosen], dataset.lengths[chosen], own[at], kind
-                )
-
-
 def _on(device: Device) -> Any:
     return (
         jax.default_device(device) if isinstance(device, jax.Device) else contextlib.nullcontext()
     )
 
 
-def _add_segments(
-    buffer: Buffer,
-    segments: list[_Segment],
-    example: PyTree,
-    device: Device,
-    track: Callable[[Iterable[Any]], Iterable[Any]],
+def _add_blocks(
+    buffer: Buffer, blocks: Iterable[Block], timesteps: np.ndarray, example: PyTree, device: Device
 ) -> tuple[Any, State]:
-    num_envs = buffer.num_envs or 1
-    sizes = [np.bincount(x.env, x.lengths, num_envs).astype(int) for x in segments]
-    longest = int(max(map(np.max, sizes)))
-    row_bytes = sum(x.row_bytes for x in jax.tree.leaves(segments[0].steps)) + INDEX_BYTES
-    nbytes = longest * num_envs * row_bytes
-    blocks = max(min(-(-nbytes // _BLOCK_BYTES), _TARGET_BLOCKS), -(-nbytes // _MAX_BLOCK_BYTES))
-    block = -(-longest // blocks)
-
     placed: Any = buffer
     target = device
     if (axis := mesh_axis(device)) is not None:
@@ -202,46 +161,15 @@ def _add_segments(
     with _on(device):
         state = placed.init(example)
     state = state if axis else jax.device_put(state, device)
-    extend = single_op(executor_of(placed), write.extend).call
-    for segment, size in zip(segments, sizes, strict=True):
-        # With the episodes sorted by env, a step's position gives its episode, and so its row.
-        order = np.argsort(segment.env, kind="stable")
-        sorted_stops = np.cumsum(segment.lengths[order])
-        shifts = segment.stops[order] - sorted_stops
-        for start in track(range(0, size.max(), block)):
-            t = np.arange(start, start + block)[:, None]
-            mask = t < size
-            place = (np.cumsum(size) - size + t)[mask]
-            rows = place + shifts[np.searchsorted(sorted_stops, place, "right")]
-            mask = mask[:, 0] if buffer.num_envs is None else mask
-            steps, mask = jax.device_put((_gather(segment.steps, rows, mask), mask), target)
-            steps = jax.tree.map(as_leaf, segment.steps, steps)
-            state, _ = extend(state, steps, mask, skips_hooks=segment.had_hooks)
-            del steps
-            jax.block_until_ready(state)
+    executor = executor_of(placed)
+    if timesteps.any():
+        state, _ = single_op(executor, write.open_episodes).call(state, timesteps)
+    for block in blocks:
+        steps, mask = jax.device_put((block.steps, block.mask), target)
+        steps = jax.tree.map(as_leaf, block.columns, steps)
+        state, _ = single_op(executor, write.extend).call(
+            state, steps, mask, skips_hooks=block.had_hooks
+        )
+        del steps, block
+        jax.block_until_ready(state)
     return placed, state
-
-
-def _gather(steps: Step, rows: np.ndarray, mask: np.ndarray) -> Step:
-    """Returns a block with the given `rows` where `mask` is set."""
-    order = np.argsort(rows, kind="stable")
-    rows = rows[order]
-    places = np.flatnonzero(mask)[order]
-
-    def gather(column: Column) -> np.ndarray:
-        block = np.zeros((mask.size, *column.shape[1:]), column.dtype)
-        block[places] = column.take(rows)
-        return block.reshape(*mask.shape, *column.shape[1:])
-
-    return jax.tree.map(gather, steps)
-
-
-def _assign_envs(lengths: np.ndarray, num_envs: int) -> np.ndarray:
-    """Assigns each episode in turn to the env that has the fewest steps so far."""
-    heap = [(0, env) for env in range(min(num_envs, len(lengths)))]
-    envs = []
-    for length in lengths.tolist():
-        size, env = heap[0]
-        heapq.heapreplace(heap, (size + length, env))
-        envs.append(env)
-    return np.array(envs)

@@ -9,20 +9,23 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxreplay import Buffer, State, Step, Steps, Transitions
+from jaxreplay import Buffer, State, Step
 from jaxreplay._config import is_hashable, same_values
+from jaxreplay._methods import executor_of
 from jaxreplay._saving import description
 from jaxreplay._schema import Schema
 from jaxreplay._spec import MAX_SLOTS
 from jaxreplay._warnings import warn
-from jaxreplay.datasets import _episodes, _fill
+from jaxreplay.datasets import _episodes, _fill, _tasks
 from jaxreplay.datasets._dataset import Dataset
 from jaxreplay.datasets._infer.interpret import interpret
-from jaxreplay.datasets._readers import detect
-from jaxreplay.datasets._reading import ARGUMENTS, Reading
+from jaxreplay.datasets._readers import detect, images
+from jaxreplay.datasets._reading import Reading
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any] | Any
 
+READ_ACROSS_STEPS = ("view", "frames", "return_to_go", "on_episode_end")
+"""The options of `Buffer` that may depend on which step follows which."""
 _SAMPLERS = {"priority", "sampler"}  # Two names for one option.
 _PLACEHOLDER = 2**27  # A capacity that views accept, until the episodes are known.
 
@@ -38,6 +41,8 @@ def load(
     jumps: Literal["cut", "keep"] | None = None,
     rows: Literal["departure", "arrival", "final", "dreamer"] | None = None,
     axes: Literal["TE", "ET", "T"] | None = None,
+    match: Literal["time", "row"] | None = None,
+    encoded: str | Sequence[str] = (),
     progress: bool = False,
     device: Any = None,
     **buffer_options: Any,
@@ -73,6 +78,11 @@ def load(
             `"dreamer"` is as arrival, but a row holds the action that followed its observation.
         axes: `"TE"` for arrays `[T, E, ...]` and `"ET"` for `[E, T, ...]`, where each env's last
             row ends an episode. `"T"` says that a second axis, such as agents, belongs to the step.
+        match: Which frame of a video a step gets: `"time"`, the nearest to its timestamp, or
+            `"row"`, the n-th for the n-th step. By default it goes by time, and raises if a step
+            has no frame within a quarter of a step.
+        encoded: Arrays or groups whose rows are JPEG or PNG files, padded or not. They become
+            `uint8` `[H, W, 3]`.
         progress: Shows a progress bar.
         device: The `jax.Device` for the store. A `NamedSharding` over one axis of a mesh gives a
             `ShardedBuffer` in place of the `Buffer`.
@@ -91,26 +101,20 @@ def load(
         >>> buffer.contents(state).data.next_obs.tolist(), buffer.stats(state).terminations
         ([1, 2], 1)
     """
-    with Reading(fields, skip, time_limit, jumps, rows, axes, progress) as reading:
-        dataset = read(path, reading, buffer_options, device, stores_all=episodes is None)
-        dataset = prepared(dataset, reading, episodes, episode_extras)
-        issue_warnings(reading)
-        return store([dataset], buffer_options, device, reading)
+    with Reading(fields, skip, time_limit, jumps, rows, axes, progress, match, encoded) as reading:
+        return _store([path], reading, episodes, episode_extras, device, buffer_options)
 
 
-def merge(
-    *sources: Source, progress: bool = False, device: Any = None, **buffer_options: Any
-) -> tuple[Any, State]:
+def merge(*sources: Source, **load_arguments: Any) -> tuple[Any, State]:
     """Returns one buffer and its state, with the episodes of all sources, none joined.
 
     Args:
         *sources: What `load` takes. Their steps must have one structure. For a file that needs
-            arguments, pass what `load` returns.
-        progress: Shows a progress bar.
-        device: As for `load`.
-        **buffer_options: For `Buffer`. An option in which the sources' buffers differ must be
-            given. `capacity` defaults to what the data needs, and `num_envs` to that of the
-            sources if they agree, and otherwise to `None`.
+            arguments of its own, pass what `load` returns. LeRobot's `task_index` is renumbered;
+            see `tasks`.
+        **load_arguments: Those of `load`, for all sources. `episodes` and `episode_extras` refer to
+            their joint table. An option in which the sources' buffers differ must be given.
+            `num_envs` defaults to that of the sources if they agree, and otherwise to `None`.
 
     Examples:
         >>> first, second = load([{"obs": [0, 1, 2]}]), load([{"obs": [7, 8]}])
@@ -120,51 +124,97 @@ def merge(
     """
     if not sources:
         raise TypeError("merge needs at least one source, such as (buffer, state) or a path.")
-    with Reading(progress=progress) as reading:
-        datasets = [read(source, reading, buffer_options, device) for source in sources]
-        datasets = [dataset.storable(reading.warnings) for dataset in datasets]
-        issue_warnings(reading)
-        return store(datasets, buffer_options, device, reading)
+    given = dict(load_arguments)
+    choice = given.pop("episodes", None), given.pop("episode_extras", ())
+    with Reading.taken_from(given) as reading:
+        return _store(sources, reading, *choice, given.pop("device", None), given)
 
 
-def episodes(source: Source, **reading: Any) -> dict[str, np.ndarray]:
+def episodes(source: Source, *others: Source, **reading: Any) -> dict[str, np.ndarray]:
     """Returns a table with a row for each episode: a dict of `[K]` columns, fit for a DataFrame.
 
-    The columns are `index`, `length`, `return` if there are rewards, `terminated` and `name`, and
-    what the file says of each episode, such as `success`, `task` or `split/train`. Those of a
+    The columns are `index`, `length`, `return` if there are rewards, `terminated`, `name`,
+    `source`, and what the file says of each episode, such as `task` or `split/train`. Those of a
     buffer also have `env` and `start`, which make the `StepId` of their first step. No steps are
     stored, and large arrays are read only if nothing else shows where episodes end.
 
     Args:
         source: What `load` takes.
-        **reading: `load`'s `fields`, `skip`, `time_limit`, `jumps`, `rows`, `axes` and `progress`.
+        *others: More sources, whose episodes follow. `source` is the position of each one's.
+        **reading: `load`'s arguments for reading, such as `fields` and `skip`.
 
     Examples:
         >>> table = episodes({"obs": [0, 1, 7], "rewards": [1, 2, 4], "timeouts": [0, 1, 0]})
         >>> table["length"].tolist(), table["return"].tolist()
         ([2, 1], [3.0, 4.0])
     """
-    if unknown := [name for name in reading if name not in ARGUMENTS]:
-        raise TypeError(f"episodes takes the arguments {ARGUMENTS}, but got {unknown[0]!r}.")
-    with Reading(**reading) as opened:
-        table = _episodes.table_of(read(source, opened, {}, None, stores_all=False))
-        issue_warnings(opened)
+    with Reading.of("episodes", reading) as opened:
+        datasets = read([source, *others], opened, {}, None, stores_all=False)
+        for dataset in datasets:
+            dataset.check_chosen()
+        table = _episodes.table_of(datasets)
+        _issue_warnings(opened)
         return table
 
 
-def issue_warnings(reading: Reading) -> None:
-    for warning in reading.warnings:
+def tasks(source: Source, *others: Source) -> list[str]:
+    """Returns the texts of LeRobot's tasks, which a step's `extras["task_index"]` indexes.
+
+    With several sources, they are numbered as `open` and `merge` number them: equal texts, and only
+    those, share a number.
+
+    Args:
+        source: A LeRobot dataset's folder, or what `load`, `merge` or `open` returned for one.
+        *others: More sources.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     (meta := pathlib.Path(folder, "meta")).mkdir()
+        ...     _ = (meta / "tasks.jsonl").write_text('{"task_index": 0, "task": "Fold it."}')
+        ...     tasks(folder)
+        ['Fold it.']
+    """
+    found = [detect.tasks(x) for x in (source, *others)]
+    if None in found:
+        raise ValueError(
+            f"Source {found.index(None)} has no texts of tasks. Give the folder of a LeRobot "
+            "dataset, which has them in meta/tasks.parquet or meta/tasks.jsonl."
+        )
+    return list(_tasks.joint(found) or ())
+
+
+def _issue_warnings(reading: Reading) -> None:
+    for warning in dict.fromkeys(reading.warnings):
         warn(warning)
 
 
 def read(
-    source: Source, reading: Reading, given: dict[str, Any], device: Any, stores_all: bool = True
-) -> Dataset:
+    sources: Sequence[Source],
+    reading: Reading,
+    given: dict[str, Any],
+    device: Any,
+    stores_all: bool,
+) -> Sequence[Dataset]:
     """`given` has the caller's options for `Buffer`."""
     _fill.mesh_axis(device)
+    reading.has_several = len(sources) > 1
+    datasets = [_read_one(source, reading, given, device, stores_all) for source in sources]
+    reading.check_all_found()
+    return datasets
+
+
+def _read_one(
+    source: Source, reading: Reading, given: dict[str, Any], device: Any, stores_all: bool
+) -> Dataset:
     found = detect.read(source, reading, given)
     if isinstance(found, Dataset):
         return found
+    if reading.encoded:
+        found = dataclasses.replace(found, parts=list(images.with_decoded(found.parts, reading)))
+        for name in () if reading.has_several else set(reading.encoded) - reading.found_encoded:
+            known = [*next((part.arrays for part in found.parts), ())][:20]
+            raise ValueError(f"encoded names {name!r}, but the file has only {', '.join(known)}.")
 
     def buffer(num_envs: int | None, options: dict[str, Any]) -> Buffer:
         return _buffer(num_envs, options | given, device)
@@ -179,15 +229,26 @@ def read(
                 "part."
             )
 
-    return interpret(found, reading, check_size, _reads_across_steps(buffer(None, found.options)))
+    spec = executor_of(buffer(None, found.options)).spec
+    return interpret(found, reading, check_size, spec.reads_several_steps or bool(spec.frames))
 
 
 def prepared(
-    dataset: Dataset, reading: Reading, choice: Any, extras: Any, reads_large: bool = True
-) -> Dataset:
-    """Applies `load`'s `episodes` and `episode_extras`."""
-    dataset = _episodes.choose(dataset, choice).storable(reading.warnings, reads_large)
-    return _episodes.with_episode_extras(dataset, [extras] if isinstance(extras, str) else extras)
+    datasets: Sequence[Dataset],
+    reading: Reading,
+    choice: Any,
+    extras: Any,
+    reads_large: bool = True,
+) -> list[Dataset]:
+    """Applies `load`'s `episodes` and `episode_extras`. Returns the datasets that have episodes."""
+    storable = []
+    for dataset in _episodes.choose(datasets, choice):
+        storable.append(dataset.storable(reading.warnings, reads_large))
+        dataset.close()
+    names = [extras] if isinstance(extras, str) else extras
+    datasets = _episodes.with_episode_extras(_tasks.renumbered(storable), names)
+    _issue_warnings(reading)
+    return [dataset for dataset in datasets if len(dataset.chosen)]
 
 
 def new_buffer(datasets: Sequence[Dataset], given: dict[str, Any], device: Any) -> Buffer:
@@ -224,21 +285,26 @@ def _buffer(num_envs: int | None, options: dict[str, Any], device: Any) -> Buffe
     return Buffer(**defaults | options)
 
 
-def store(
-    datasets: Sequence[Dataset], given: dict[str, Any], device: Any, reading: Reading
+def _store(
+    sources: Sequence[Source], reading: Reading, choice: Any, extras: Any, device: Any, given: Any
 ) -> tuple[Any, State]:
+    datasets = read(sources, reading, given, device, stores_all=choice is None)
+    datasets = prepared(datasets, reading, choice, extras)
     device = device or datasets[0].device
-    return _fill.fill(
+    tasks = datasets[0].tasks()
+    buffer, state = _fill.fill(
         new_buffer(datasets, given, device),
         datasets,
-        _common_example(datasets),
+        common_example(datasets),
         resize="capacity" not in given,
         device=device,
         track=functools.partial(reading.track, title="Loading"),
     )
+    _tasks.remember(buffer, tasks)
+    return buffer, state
 
 
-def _common_example(datasets: Sequence[Dataset]) -> Any:
+def common_example(datasets: Sequence[Dataset]) -> Any:
     """It has the flags that all sources have, so that each one's steps can still be added."""
     first, *others = (Schema.of(dataset.example) for dataset in datasets)
     for number, schema in enumerate(others, 1):
@@ -256,15 +322,3 @@ def _common_example(datasets: Sequence[Dataset]) -> Any:
             )
     flags = [x for x in first.required_flags if all(x in y.required_flags for y in others)]
     return dataclasses.replace(first, required_flags=tuple(flags)).example
-
-
-def _reads_across_steps(buffer: Buffer) -> bool:
-    """Whether what the buffer returns depends on which step follows which."""
-    views = buffer.view if isinstance(buffer.view, tuple) else (buffer.view,)
-    single = all(
-        isinstance(view, Steps)
-        or (isinstance(view, Transitions) and view.n_step == 1 and view.hindsight is None)
-        for view in views
-    )
-    options = (buffer.frames, buffer.return_to_go, *buffer.on_episode_end)
-    return not single or any(option is not None for option in options)

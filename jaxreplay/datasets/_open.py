@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -18,16 +18,15 @@ from jaxreplay._external.references import computed_with, encode
 from jaxreplay._methods import executor_of
 from jaxreplay._schema import Schema
 from jaxreplay._stateful.buffer import with_leaves
-from jaxreplay._step import Step
-from jaxreplay.datasets import _fill, _load
-from jaxreplay.datasets._columns import Column
+from jaxreplay.datasets import _fill, _load, _tasks
+from jaxreplay.datasets._columns import Column, concatenated
 from jaxreplay.datasets._dataset import Dataset
-from jaxreplay.datasets._reading import ARGUMENTS, Reading
+from jaxreplay.datasets._reading import Reading
 
 
 def open(
     source: _load.Source,
-    *,
+    *others: _load.Source,
     lazy: str | Sequence[str] | None = None,
     seed: int = 0,
     prefetch: int = 0,
@@ -41,6 +40,7 @@ def open(
 
     Args:
         source: What `load` takes, other than a `StatefulBuffer`.
+        *others: More sources, each staying in its own files. The rules are those of `merge`.
         lazy: The leaves or subtrees that stay in the files, such as `"obs/pixels"`. `next_obs`
             follows `obs`. By default, videos and the leaves of over 4 kB a step.
         seed: Seeds the draws.
@@ -54,35 +54,33 @@ def open(
         >>> replay.sample(8).data.obs.shape, replay.stats().nbytes < pixels.nbytes
         ((8, 64, 64, 3), True)
     """
-    if isinstance(source, StatefulBuffer):
+    if any(isinstance(x, StatefulBuffer) for x in (source, *others)):
         raise TypeError(
             "source is a StatefulBuffer, whose steps may change. Save it and open the folder."
         )
     given = dict(load_arguments)
     choice, extras = given.pop("episodes", None), given.pop("episode_extras", ())
     device = given.pop("device", None)
-    with Reading(**{x: given.pop(x) for x in ARGUMENTS if x in given}) as reading:
-        dataset = _load.read(source, reading, given, device, stores_all=False)
-        dataset = _load.prepared(dataset, reading, choice, extras, reads_large=False)
-        if _fill.mesh_axis(device := device or dataset.device):
+    with Reading.taken_from(given) as reading:
+        datasets = _load.read([source, *others], reading, given, device, stores_all=False)
+        datasets = _load.prepared(datasets, reading, choice, extras, reads_large=False)
+        if _fill.mesh_axis(device := device or datasets[0].device):
             raise ValueError(
                 "A ShardedBuffer is not available with datasets.open. Give device= one device, and "
                 "shard the samples with batch_device=."
             )
-        buffer = _load.new_buffer([dataset], given, device)
-        leaves = _FileLeaves(executor_of(buffer), dataset, lazy, reading)
-        _load.issue_warnings(reading)
+        buffer = _load.new_buffer(datasets, given, device)
+        leaves = _FileLeaves(executor_of(buffer), datasets, lazy, reading)
         buffer, state = _fill.fill(
             buffer,
-            [dataclasses.replace(dataset, steps=leaves.steps)],
+            list(leaves.with_codes(datasets)),
             leaves.example,
             resize="capacity" not in given,
             device=device,
             track=functools.partial(reading.track, title="Loading"),
             slots_per_step=leaves.slots_per_step,
         )
-        for column in jax.tree.leaves(dataset.steps):
-            column.close()
+        _tasks.remember(buffer, datasets[0].tasks())
         options = {"seed": seed, "prefetch": prefetch, "batch_device": batch_device}
         replay = with_leaves(buffer, state, leaves, **options)
         weakref.finalize(leaves, leaves.close_files)
@@ -90,10 +88,9 @@ def open(
 
 
 class _FileLeaves(ExternalLeaves):
-    """A reference counts the frames of the dataset's rows, from 1: a row's `obs`, then `next_obs`.
+    """A reference counts the frames of the datasets' rows, from 1: a row's `obs`, then `next_obs`.
 
     Attributes:
-        steps: The dataset's columns, with references.
         slots_per_step: The frames that a step takes in the state, where none seems to repeat.
     """
 
@@ -117,11 +114,16 @@ class _FileLeaves(ExternalLeaves):
         )
     )
 
-    def __init__(self, executor: Executor, dataset: Dataset, lazy: Any, reading: Reading) -> None:
-        given = Schema.of(dataset.example)
+    def __init__(
+        self, executor: Executor, datasets: list[Dataset], lazy: Any, reading: Reading
+    ) -> None:
+        given = Schema.of(_load.common_example(datasets))
         if lazy is None:
-            columns = {name: jax.tree.leaves(x) for name, x in dataset.steps._asdict().items()}
-            paths = [x for x, (field, i) in leaf_paths(given).items() if columns[field][i].is_large]
+            paths = [
+                path
+                for path, (field, i) in leaf_paths(given).items()
+                if any(jax.tree.leaves(getattr(x.steps, field))[i].is_large for x in datasets)
+            ]
         else:
             paths = paths_under(
                 given, "lazy", _arguments.several("lazy", lazy, str, '"obs/pixels"')
@@ -129,26 +131,36 @@ class _FileLeaves(ExternalLeaves):
         super().__init__(executor, given, paths)
         self._reading = reading
         self._lock = threading.RLock()  # The columns keep their places in the files.
-        self._columns = {(path, field): x for path, field, x in self.values(dataset.steps)}
+        self._columns = {
+            same[0][:2]: concatenated(*(column for *_, column in same))
+            for same in zip(*(self.values(x.steps) for x in datasets), strict=True)
+        }
         # It must not refer to this object, since it also runs when this one is deleted.
         self.close_files = functools.partial(_close, reading, [*self._columns.values()])
         frames = self.layout.frames
         self._width = frames.width if frames else 1
-        self._length = int(dataset.stops[-1])
+        self._length = sum(int(dataset.stops[-1]) for dataset in datasets)
         if 2 * self._width * self._length >= 2**32:
             raise MemoryError(
                 f"With stacks of {self._width}, the limit is {2**31 // self._width:,} steps."
             )
-        self.steps: Step = self.with_references(dataset.steps, self._codes)
         has_obs = any(x.field == "obs" for x in self.leaves.values())
         self.slots_per_step = self.layout.slots_per_step if has_obs else 1
 
-    def _codes(self, path: str, field: str, _: Column) -> Column:
+    def with_codes(self, datasets: list[Dataset]) -> Iterator[Dataset]:
+        """Yields the datasets with references in place of these leaves."""
+        start = 0
+        for dataset in datasets:
+            steps = self.with_references(dataset.steps, functools.partial(self._codes, start))
+            yield dataclasses.replace(dataset, steps=steps)
+            start += int(dataset.stops[-1])
+
+    def _codes(self, start: int, path: str, field: str, column: Column) -> Column:
         def take(rows: np.ndarray) -> np.ndarray:
-            first = 1 + (2 * rows + (field == "next_obs")) * self._width
+            first = 1 + (2 * (start + rows) + (field == "next_obs")) * self._width
             return self.as_codes(path, encode(first[:, None] + np.arange(self._width)))
 
-        return Column((self._length, *self.code_shape(path)), np.dtype(np.uint32), take)
+        return Column((column.shape[0], *self.code_shape(path)), np.dtype(np.uint32), take)
 
     def close(self) -> None:
         super().close()

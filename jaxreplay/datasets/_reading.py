@@ -1,7 +1,9 @@
 """The arguments that say how to read a source, and what one call keeps while it reads."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,21 @@ import numpy as np
 from jaxreplay import _arguments
 from jaxreplay.datasets._readers.video import Decoders
 from jaxreplay.datasets._recording import is_within, require
+from jaxreplay.datasets._sources import Spool
 
 Fields = Mapping[str, str | Sequence[str] | None]
 
-ARGUMENTS = ("fields", "skip", "time_limit", "jumps", "rows", "axes", "progress")
+ARGUMENTS = (
+    "fields",
+    "skip",
+    "time_limit",
+    "jumps",
+    "rows",
+    "axes",
+    "progress",
+    "match",
+    "encoded",
+)
 
 
 def listed(name: str | Sequence[str] | None) -> list[str]:
@@ -24,7 +37,8 @@ class Reading(contextlib.ExitStack):
 
     Attributes:
         warnings: For the public function to issue, at its caller's line.
-        skipped_parts: The entries of `skip` that named a file or an episode's group.
+        found_skip: The entries of `skip` that named something, and likewise `found_encoded`.
+        has_several: Whether there are several sources, so that each may lack what those name.
         open_hdf5: The one HDF5 file that is open, by its path.
     """
 
@@ -37,6 +51,8 @@ class Reading(contextlib.ExitStack):
         rows: str | None = None,
         axes: str | None = None,
         progress: bool = False,
+        match: str | None = None,
+        encoded: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
         if not isinstance(fields, Mapping | None):
@@ -51,17 +67,38 @@ class Reading(contextlib.ExitStack):
         _arguments.choice("jumps", jumps, ("cut", "keep", None))
         _arguments.choice("rows", rows, ("departure", "arrival", "final", "dreamer", None))
         _arguments.choice("axes", axes, ("TE", "ET", "T", None))
+        _arguments.choice("match", match, ("time", "row", None))
         self.fields = fields or {}
-        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        skipped: Any = [skip] if isinstance(skip, str | os.PathLike) else skip
+        self.skip = [os.fspath(x) if isinstance(x, os.PathLike) else x for x in skipped]
+        self._skipped_names: dict[str, list[str]] = {}
+        for name in (x for x in self.skip if isinstance(x, str)):
+            self._skipped_names.setdefault(Path(name).name, []).append(name)
+        self.match = match
+        self.encoded = _arguments.several("encoded", encoded, str, '"observations/images"')
         self.time_limit = time_limit and int(time_limit)
         self.jumps = jumps
         self.rows = rows
         self.axes = axes
         self.progress = progress
         self.warnings: list[str] = []
-        self.skipped_parts: set[str] = set()
+        self.found_skip: set[str] = set()
+        self.found_encoded: set[str] = set()
+        self.has_several = False
         self.open_hdf5: dict[Any, Any] = {}
-        self.decoders = Decoders()
+        self.spool = Spool()
+        self.decoders = Decoders(self.spool)
+
+    @staticmethod
+    def of(function: str, arguments: dict[str, Any]) -> "Reading":
+        if unknown := [name for name in arguments if name not in ARGUMENTS]:
+            raise TypeError(f"{function} takes the arguments {ARGUMENTS}, but got {unknown[0]!r}.")
+        return Reading(**arguments)
+
+    @staticmethod
+    def taken_from(arguments: dict[str, Any]) -> "Reading":
+        """Removes its own from `arguments`."""
+        return Reading(**{name: arguments.pop(name) for name in ARGUMENTS if name in arguments})
 
     @property
     def named(self) -> list[str]:
@@ -69,9 +106,28 @@ class Reading(contextlib.ExitStack):
         return [n for value in self.fields.values() for n in listed(value) if isinstance(n, str)]
 
     def skips_part(self, name: str) -> bool:
-        matches = {x for x in self.skip if isinstance(x, str) and is_within(name, x)}
-        self.skipped_parts |= matches
+        names = (x for key in Path(name).parts for x in self._skipped_names.get(key, ()))
+        self.found_skip |= (matches := {x for x in names if is_within(name, x)})
         return bool(matches)
+
+    def skips_file(self, path: Path) -> bool:
+        """Whether `skip` has its name, or its path from any folder on."""
+        parts = path.resolve().parts, path.absolute().parts
+        matches = {
+            name
+            for name in self._skipped_names.get(path.name, ())
+            if any(x[-len(Path(name).parts) :] == Path(name).parts for x in parts)
+        }
+        self.found_skip |= matches
+        return bool(matches)
+
+    def check_all_found(self) -> None:
+        for argument, given, found in (
+            ("skip", self.skip, self.found_skip),
+            ("encoded", self.encoded, self.found_encoded),
+        ):
+            for name in (x for x in given if x not in found):
+                raise ValueError(f"{argument} names {name!r}, but no source has such an array.")
 
     def close_hdf5(self) -> None:
         while self.open_hdf5:

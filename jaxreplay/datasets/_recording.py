@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -16,6 +15,8 @@ from jaxreplay.datasets._sources import Shape, Source, whole
 
 PyTree = Any
 
+ALL = ""
+"""In `Part.faults`, it stands for every array."""
 MINARI_ID = r"\w[-\w/]*-v\d+"
 # The entry of a Minari dataset's metadata that lists the infos whose last row is padding.
 PADDED_INFOS = "jaxreplay_padded_infos"
@@ -23,9 +24,14 @@ PADDED_INFOS = "jaxreplay_padded_infos"
 
 @dataclasses.dataclass(frozen=True)
 class Unreadable:
-    """A placeholder for an array that cannot be loaded. Messages put `reason` after its name."""
+    """A placeholder for an array that cannot be loaded. Messages put `reason` after its name.
+
+    Attributes:
+        encoded: Its rows, if they may be image files. `load`'s `encoded` has them decoded.
+    """
 
     reason: str
+    encoded: Any = dataclasses.field(default=None, kw_only=True, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +46,8 @@ class Text(Unreadable):
         return np.array([*map(as_fact, values)], object).reshape(self.shape)
 
 
-def text(shape: Shape, read: Callable[[], Any]) -> Text:
-    return Text("holds text, not numbers", shape, read)
+def text(shape: Shape, read: Callable[[], Any], encoded: Source | None = None) -> Text:
+    return Text("holds text, not numbers", shape, read, encoded=encoded)
 
 
 def as_fact(value: Any) -> Any:
@@ -69,7 +75,7 @@ class Part:
         facts: Reads what the format says about it, such as `success` or `task`.
         lengths: The rows of each of its episodes, if the format lists them.
         follows: False if it is known not to continue the part before it.
-        missing: For arrays that cannot be read, the file that is not there.
+        faults: For arrays that cannot be read, the error to raise if they are needed.
     """
 
     arrays: Arrays
@@ -77,7 +83,7 @@ class Part:
     facts: Callable[[], Mapping[str, Any]] = dict
     lengths: np.ndarray | None = None
     follows: bool = True
-    missing: dict[str, Path] = dataclasses.field(default_factory=dict)
+    faults: dict[str, Exception] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +97,11 @@ class Recording:
         lengths: The rows of each env, if the format has envs.
         axes: `"T"` if the format guarantees that a row is one step.
         rows: The format's value of `load`'s `rows`, if it has one.
-        fields: Names that mean something else in this format than they usually do.
+        fields: Names that mean something else in this format than they usually do. `None`
+            says that the format has no such field under an unusual name.
         options: Those of `Buffer` that match how the format's own tool samples.
         is_continuous: Whether the format guarantees that `next_obs` is the following `obs`.
+        tasks: Reads the text of each `task_index`.
     """
 
     parts: Iterable[Part]
@@ -101,9 +109,10 @@ class Recording:
     lengths: tuple[int, ...] | None = None
     axes: str | None = None
     rows: str | None = None
-    fields: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    fields: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_continuous: bool = False
+    tasks: Callable[[], list[str] | None] = lambda: None
 
 
 @functools.cache
@@ -113,8 +122,10 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 def if_numeric(source: Source) -> Source | Unreadable:
     if source.dtype.kind in "SUT":
-        return text(source.shape, functools.partial(whole, source))
-    return source if is_numeric(source.dtype) else Unreadable(f"holds {source.dtype}, not numbers")
+        return text(source.shape, functools.partial(whole, source), source)
+    if is_numeric(source.dtype):
+        return source
+    return Unreadable(f"holds {source.dtype}, not numbers", encoded=source)
 
 
 def in_numerical_order(name: str) -> list[Any]:

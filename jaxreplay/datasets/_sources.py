@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
@@ -57,14 +58,14 @@ class Lazy:
     """An array whose parts `read` fetches, in any order.
 
     Attributes:
-        stream: The `Stream` that it is a part of, if any.
+        stream: What keeps its file open, if anything. It has a method `close`.
         in_parallel: Whether threads speed up several reads, as when each decodes a video.
     """
 
     shape: Shape
     dtype: np.dtype
     read: Callable[[Any], np.ndarray]
-    stream: "Stream | None" = None
+    stream: Any = None
     in_parallel: bool = False
 
     def __getitem__(self, index: Index) -> np.ndarray:
@@ -89,21 +90,24 @@ def _read_contiguous(
 
 
 class Spool:
-    """Caches data that can be read only once, in memory up to a limit and then in a file."""
+    """Caches arrays in memory up to a limit, and then in a file. Any thread may use it."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_SPOOL_MEMORY)  # noqa: SIM115
+        self._lock = threading.RLock()
         weakref.finalize(self, self._file.close)
 
     def keep(self, pieces: Iterable[Any], shape: Shape, dtype: np.dtype) -> Lazy:
-        offset = self._file.seek(0, os.SEEK_END)
-        for piece in pieces:
-            self._file.write(piece[:].astype(dtype, copy=False).tobytes())
+        with self._lock:
+            offset = self._file.seek(0, os.SEEK_END)
+            for piece in pieces:
+                self._file.write(piece[:].astype(dtype, copy=False).tobytes())
 
         def read(index: Index) -> np.ndarray:
             start, part = _locate(shape, index)
-            self._file.seek(offset + start * dtype.itemsize)
-            data = self._file.read(math.prod(part) * dtype.itemsize)
+            with self._lock:
+                self._file.seek(offset + start * dtype.itemsize)
+                data = self._file.read(math.prod(part) * dtype.itemsize)
             return np.frombuffer(data, dtype).reshape(part)
 
         return Lazy(shape, dtype, read)
@@ -119,7 +123,7 @@ Its argument returns the position that is wanted now. Pieces before that one are
 class Stream:
     """An array that is read sequentially. Seeking backwards restarts it.
 
-    If it is read out of order and `can_skip` is false, it is copied to a `Spool`. `direct` reads
+    If it is read out of order and `can_skip` is false, it is copied to the `spool`. `direct` reads
     the same array in any order, but skips the file's checksum.
     """
 
@@ -130,6 +134,7 @@ class Stream:
         "_file",
         "_pieces",
         "_rewinds",
+        "_spool",
         "dtype",
         "shape",
     )
@@ -140,6 +145,7 @@ class Stream:
         shape: Shape,
         dtype: np.dtype,
         pieces: Pieces,
+        spool: Spool,
         direct: Lazy | None = None,
         can_skip: bool = False,
     ) -> None:
@@ -147,6 +153,8 @@ class Stream:
         self.dtype = dtype
         self._file = file
         self._pieces = pieces
+        self._spool = spool
+        self._rewinds = 0
         self._direct = direct
         self._can_skip = can_skip or direct is not None
         self.close()
@@ -158,8 +166,6 @@ class Stream:
     def close(self) -> None:
         """Closes the file. The next read opens it again."""
         self._cursor: _Cursor | None = None
-        self._direct = self._direct if self._can_skip else None
-        self._rewinds = 0
 
     def __getitem__(self, index: Index) -> np.ndarray:
         self._file.checked()
@@ -168,11 +174,11 @@ class Stream:
         continues = self._can_skip and behind <= start <= ahead + math.prod(shape[1:])
         if self._direct is not None and not continues:
             return self._direct[index]
-        if start < behind:
+        if start < behind or (start and not self._cursor):
             self._cursor = None
             self._rewinds += 1
             if self._rewinds > _MAX_REWINDS and not self._can_skip:
-                self._direct = Spool().keep(self._pieces(lambda: 0), self.shape, self.dtype)
+                self._direct = self._spool.keep(self._pieces(lambda: 0), self.shape, self.dtype)
                 return self._direct[index]
         cursor = self._cursor or _Cursor(self._pieces)
         self._cursor = None  # If the read fails, the next one starts again.
@@ -231,6 +237,17 @@ def rows(source: Source, start: int, stop: int) -> Lazy:
 def env_slice(source: Source, env: int) -> Lazy:
     """Returns `source[env]` lazily."""
     return Lazy(source.shape[1:], source.dtype, lambda at: source[env, at])
+
+
+def checked(source: Source, files: list[File]) -> Lazy:
+    """Returns `source`, which another library reads from `files`, with a check of those."""
+
+    def read(index: Any) -> np.ndarray:
+        for file in files:
+            file.checked()
+        return np.array(source[index])
+
+    return Lazy(source.shape, source.dtype, read)
 
 
 def whole(source: Source) -> np.ndarray:

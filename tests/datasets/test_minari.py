@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from jaxreplay import Buffer, Step, datasets
+from jaxreplay import Buffer, Frames, Step, datasets
 from tests.datasets.toy import Scripted, assert_same, expected, held, play
 
 pytestmark = [
@@ -340,3 +340,20 @@ def test_a_failed_export_does_not_block_the_next(tmp_path, monkeypatch):
         datasets.to_minari("again-v0", *filled(play(Scripted(), 3)))
     assert list(minari.list_local_datasets()) == ["again-v0"]
     assert_same(held(*datasets.load("again-v0")), expected(12))
+
+
+def test_an_episode_that_lacks_its_final_observation_is_named(tmp_path):
+    collect()
+    with h5py.File(tmp_path / "toy/scripted-v0/data/main_data.hdf5", "a") as file:
+        file["episode_1/observations"] = file.pop("episode_1/observations")[:-1]
+    with pytest.raises(ValueError, match=r"episode_1 lacks its final .*skip=\['episode_1'\]"):
+        datasets.load("toy/scripted-v0")
+    assert len(held(*datasets.load("toy/scripted-v0", skip="episode_1")).next_obs) == 8
+
+
+def test_stacks_are_exported_as_they_were_added():
+    stacks = np.array([[0, 0], [0, 1], [1, 2]])
+    buffer, steps = Buffer(8, frames=Frames(2, stacked_input=True)), np.zeros(2)
+    steps = Step(stacks[:2], steps, steps, next_obs=stacks[1:])
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    assert_same(datasets.to_minari("stacks-v0", buffer, state)[0].observations, stacks)

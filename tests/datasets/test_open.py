@@ -126,7 +126,7 @@ def test_a_damaged_video_is_named_and_the_others_still_read(tmp_path):
     assert_same(replay.read(jaxreplay.StepId([0], [9])).data.obs[lerobot.CAMERA], frames[9:10])
 
 
-def _open_files(folder):
+def open_files(folder):
     links = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
     return [x for x in links if x.startswith(str(folder))]
 
@@ -143,14 +143,14 @@ def test_close_and_del_release_the_files_and_the_thread(lazy, tmp_path):
             for _ in range(4):
                 replay.sample(8)
             threads = set(threading.enumerate()) - others
-            assert threads and _open_files(tmp_path)
+            assert threads and open_files(tmp_path)
             if how == "close":
                 replay.close()
             else:
                 del replay
             for thread in threads:
                 thread.join(60)
-            assert not any(thread.is_alive() for thread in threads) and not _open_files(tmp_path)
+            assert not any(thread.is_alive() for thread in threads) and not open_files(tmp_path)
     finally:
         gc.enable()
 

@@ -22,6 +22,10 @@ def check_axes(table: Table, names: Names) -> None:
         if field != "extras"
     }
     leading = {shape[:2] for group in shapes.values() for shape in group}
+    others = {x[:2] for field, group in shapes.items() if field != "obs" for x in group}
+    is_deep = all(len(x) > 2 for field in ("obs", "action") for x in shapes.get(field, ()))
+    if is_deep and table.episodes is None:  # Observations may have one more step than the others.
+        leading -= {(x[0], x[1] + 1) for x in others if len(x) > 1} - others
     if len(leading) != 1 or len(both := leading.pop()) < 2 or both[1] < 2:
         return
     # Observations and actions alone may just be vectors of one size.
@@ -97,6 +101,8 @@ def check_ends(data: Step, marks: Marks, ends: Ends, time_limit: int | None) -> 
     lengths = np.diff(np.flatnonzero(ends.terminated | ends.truncated), prepend=-1)
     if marks.has("terminated") and "terminated" not in marks.given and not marks.has("alive"):
         _check_terminals(data, marks, ends, lengths)
+    if time_limit and not marks.has("terminated", "truncated", "alive"):
+        _check_time_limit(marks, ends, lengths, time_limit)
     if marks.has("terminated", "done", "alive") or "terminated" in marks.given:
         return
     if marks.has("discount") and (~marks.flags["discount"] & ~ends.terminated).any():
@@ -115,6 +121,19 @@ def check_ends(data: Step, marks: Marks, ends: Ends, time_limit: int | None) -> 
             f"{marks.names['first']!r} says where episodes start, but not how they end. Their "
             f"lengths differ: pass time_limit=steps (the longest has {lengths.max()}) to make the "
             "shorter ones terminate, or fields={'terminated': None} if none did."
+        )
+
+
+def _check_time_limit(marks: Marks, ends: Ends, lengths: np.ndarray, limit: int) -> None:
+    """Raises if the episodes that the limit makes terminate look as if they had met a lower one."""
+    terminated = lengths[ends.terminated[ends.terminated | ends.truncated]]
+    if len(terminated) > 2 and terminated.min() == lengths.max() < limit:
+        name = marks.names.get("done")
+        fix = f"fields={ {'terminated': name} }" if name else "an array of terminations"
+        raise ValueError(
+            f"With time_limit={limit}, {len(terminated):,} episodes terminate, each after exactly "
+            f"{terminated[0]} steps. If that is the limit, pass time_limit={terminated[0]}. If "
+            f"they do terminate, pass {fix}."
         )
 
 

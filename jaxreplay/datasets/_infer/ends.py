@@ -22,6 +22,7 @@ class Ends:
         by_time_limit: The steps that are truncated only because of `time_limit`.
         active: False at terminations, if some of those end no episode. It may be `[N, A]`.
         jumped: Where `next_obs` is not the next `obs`, if that is known.
+        is_shuffled: Whether most rows jump, and those jumps end no episode.
     """
 
     terminated: np.ndarray
@@ -29,6 +30,7 @@ class Ends:
     by_time_limit: np.ndarray
     active: np.ndarray | None
     jumped: np.ndarray | None
+    is_shuffled: bool
 
 
 def find_ends(
@@ -69,10 +71,12 @@ def find_ends(
     is_named = marks.given & {"terminated", "truncated"}
     if not (marks_time_limits or data.next_obs is not None or is_named or time_limit or has_axes):
         raise no_time_limits(offer_rows=True, has_reward=data.reward is not None)
+    is_shuffled = False
     if jumped is not None:
         ended |= _truncating_jumps(
             jumped & ~ended, ended, jumps, marks_time_limits, reads_across_steps
         )
+        is_shuffled = bool((jumped & ~ended).any())
 
     at_limit = at_multiples(time_limit, ended)
     final = _final_states(marks, ended, at_limit if time_limit else None)
@@ -81,7 +85,8 @@ def find_ends(
     ended |= at_limit
     terminated = final & ended
     active = marks.flags.get("active", ~final if (final & ~ended).any() else None)
-    return Ends(terminated, ended & ~terminated, by_time_limit & ~terminated, active, jumped)
+    flags = terminated, ended & ~terminated, by_time_limit & ~terminated
+    return Ends(*flags, active, jumped, is_shuffled)
 
 
 def no_time_limits(*, offer_rows: bool, has_reward: bool = True) -> ValueError:

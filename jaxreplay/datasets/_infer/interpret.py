@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from jaxreplay.datasets._infer.marks import read_marks, valid_rows
 from jaxreplay.datasets._infer.names import SUCCESS, Names
 from jaxreplay.datasets._infer.table import Table, reasons, tabulate, unreadable, without_padding
 from jaxreplay.datasets._reading import Reading
-from jaxreplay.datasets._recording import Recording, Unreadable, nest
+from jaxreplay.datasets._recording import ALL, Recording, Unreadable, nest
 
 CheckSize = Callable[[Step, int | None, dict[str, Any]], None]
 """Given the declared columns, envs and options, raises if they are too large to go on."""
@@ -33,12 +32,23 @@ class _Recorded(Dataset):
     Attributes:
         others: The arrays that belong to no field.
         wide: The fields' arrays that have 64 bits.
-        missing: By episode, an array that it needs and that array's missing file.
+        faults: By episode, the errors of its `ALL` and of the arrays that are used.
     """
 
     others: dict[str, Column | Unreadable]
     wide: dict[str, Column]
-    missing: dict[int, tuple[str, Path]]
+    faults: dict[int, dict[str, Exception]]
+
+    def close(self) -> None:
+        super().close()
+        for column in self.others.values():
+            if isinstance(column, Column):
+                column.close()
+
+    def check_chosen(self) -> None:
+        for episode in np.intersect1d(self.chosen, list(self.faults)):
+            if error := self.faults[episode].get(ALL):
+                raise error
 
     def storable(self, warnings: list[str], reads_large: bool = True) -> Dataset:
         def blocks(column: Column) -> Any:
@@ -47,16 +57,15 @@ class _Recorded(Dataset):
             found = (self if column.is_large else everything).chosen_blocks(column)
             return itertools.islice(found, 1 if column.is_large and not reads_large else None)
 
-        for episode in np.intersect1d(self.chosen, list(self.missing)):
-            name, path = self.missing[episode]
-            raise FileNotFoundError(f"{path} is missing. Download it, or pass skip={[name]}.")
+        for episode in np.intersect1d(self.chosen, list(self.faults)):
+            raise next(iter(self.faults[episode].values()))
         for name, column in self.wide.items():
             if reason := fields.rounding_loss(blocks(column)):
                 raise unreadable({name: reason})
         kept = {}
         left_out = {}
         for name, x in self.others.items():
-            if isinstance(x, Column) and fields.is_narrowed(x):
+            if isinstance(x, Column) and fields.is_narrowed(x) and len(self.chosen):
                 x = fields.overflow(blocks(x)) or fields.rounding_loss(blocks(x)) or x
             if isinstance(x, Column):
                 kept[name] = fields.narrowed(name, x)
@@ -129,6 +138,9 @@ def interpret(
     def describe() -> dict[str, np.ndarray]:
         return _successes(columns, starts) | facts(table, marks.origin(starts))
 
+    for column in table.columns.values():
+        if isinstance(column, Column):
+            column.close()
     return _Recorded(
         steps,
         stops,
@@ -137,19 +149,22 @@ def interpret(
         np.arange(len(stops)),
         functools.cache(describe),
         recording.options,
+        is_shuffled=ends.is_shuffled,
+        tasks=recording.tasks,
         others=others | columns,
         wide=_wide_fields(table, names, marks.origin, int(stops[-1])),
-        missing=_missing_files(
-            table, marks.origin(starts), {*others, *itertools.chain(*names.members.values())}
+        faults=_faults(
+            table, marks.origin(starts), {ALL, *others, *itertools.chain(*names.members.values())}
         ),
     )
 
 
-def _missing_files(table: Table, first_rows: np.ndarray, used: set[str]) -> dict[int, Any]:
+def _faults(table: Table, first_rows: np.ndarray, used: set[str]) -> dict[int, Any]:
     parts: list[Any] = list(table.recording.parts)
     stops = np.cumsum([part.lengths.sum() for part in parts])
     position = np.searchsorted(stops, table.origin(first_rows), "right").tolist()
-    return {k: x for k, i in enumerate(position) for x in parts[i].missing.items() if x[0] in used}
+    own = [{name: x for name, x in part.faults.items() if name in used} for part in parts]
+    return {episode: own[i] for episode, i in enumerate(position) if own[i]}
 
 
 def _wide_fields(table: Table, names: Names, origin: Any, length: int) -> dict[str, Column]:
@@ -163,7 +178,9 @@ def _successes(columns: dict[str, Column], starts: np.ndarray) -> dict[str, np.n
     for name in sorted(columns, key=lambda name: not name.startswith("next_")):
         column = columns[name]
         if name.rpartition("/")[2].lower() in SUCCESS and column.width == 1:
-            return {"success": np.logical_or.reduceat(column.read_all().ravel() > 0, starts)}
+            succeeded = column.read_all().ravel() > 0
+            column.close()
+            return {"success": np.logical_or.reduceat(succeeded, starts)}
     return {}
 
 

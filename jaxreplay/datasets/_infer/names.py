@@ -87,17 +87,19 @@ def _reference(members: dict[str, dict[str, str]]) -> str:
     return next(n for f in ("action", "reward", "next_obs", "obs") for n in members.get(f, ()))
 
 
-def choose(arrays: Arrays, reading: Reading, format_fields: Mapping[str, str]) -> Names:
+def choose(arrays: Arrays, reading: Reading, format_fields: Mapping[str, str | None]) -> Names:
     """Assigns `arrays` to fields. `format_fields` has the names that this format uses for some."""
     given, skip = reading.fields, reading.skip
     for group in skip:
-        if not isinstance(group, str) or group not in reading.skipped_parts:
+        if isinstance(group, str) and any(is_within(name, group) for name in arrays):
+            reading.found_skip.add(group)
+        elif not (isinstance(group, str) and (reading.has_several or group in reading.found_skip)):
             _check_exists("skip", group, arrays)
     arrays = {n: x for n, x in arrays.items() if not any(is_within(n, group) for group in skip)}
     chosen = _checked(given, arrays)
     taken = {name for value in chosen.values() for name in listed(value)}
     for field, name in format_fields.items():
-        if field not in given and name not in taken and name in arrays:
+        if name and field not in given and name not in taken and name in arrays:
             chosen[field] = name
             taken.add(name)
     unassigned = sorted({name.partition("/")[0] for name in arrays} - taken)
@@ -121,7 +123,8 @@ def choose(arrays: Arrays, reading: Reading, format_fields: Mapping[str, str]) -
     used = {name for group in members.values() for name in group}
     unused = [name for name in unassigned if name in arrays and name not in used]
     leading = 1 + (reading.axes in ("TE", "ET"))
-    _check_none_missed({name: arrays[name] for name in unused}, {*chosen, *given}, leading)
+    resolved = {*chosen, *given, *(field for field, name in format_fields.items() if not name)}
+    _check_none_missed({name: arrays[name] for name in unused}, resolved, leading)
     hints = {
         field: [name for hint in usual for name in unused if name.lower() == hint]
         for field, usual in HINTS.items()

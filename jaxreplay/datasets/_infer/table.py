@@ -195,12 +195,19 @@ def _check_fields(parts: list[Part], fields: set[str], reference: str) -> None:
             raise _stray_part_error(sorted(fields), i, parts)
         if not _rows(arrays.get(reference)):
             rows = {name: _rows(arrays.get(name)) for name in sorted(fields)}
-            if max(rows.values()) > (reference in arrays):  # A reset alone is not a step.
+            is_scalar = getattr(arrays.get(reference), "shape", None) == ()
+            if is_scalar or max(rows.values()) > (reference in arrays):  # A reset is not a step.
                 raise _uneven_rows_error(rows, i, parts)
 
 
 def _uneven_rows_error(rows: dict[str, int], i: int, parts: list[Part]) -> ValueError:
     where = f" in {_label(i, parts)}" if len(parts) > 1 else ""
+    scalars = [name for name in rows if getattr(parts[i].arrays.get(name), "shape", None) == ()]
+    if scalars and not parts[i].name:
+        return ValueError(
+            f"{scalars[0]!r} is a single number{where}, but a list must hold episodes. If it holds "
+            "steps, stack them, and pass jax.tree.map(lambda *x: np.stack(x), *steps)."
+        )
     return ValueError(
         f"Every field needs one row per step, but the rows are {rows}{where}. Choose other "
         "arrays with fields=, or leave one out with skip=. If one has a number for each episode, "

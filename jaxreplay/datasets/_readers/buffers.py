@@ -15,7 +15,8 @@ from jaxreplay._saving.description import key_impl
 from jaxreplay._schema import Leaf, Schema
 from jaxreplay._stateful.buffer import runner_of
 from jaxreplay._xla import is_key, to_numpy
-from jaxreplay.datasets._columns import Column, joined
+from jaxreplay.datasets import _tasks
+from jaxreplay.datasets._columns import Column, joined, jumps
 from jaxreplay.datasets._dataset import Dataset
 from jaxreplay.datasets._reading import ARGUMENTS, Reading
 
@@ -73,11 +74,14 @@ def read(source: Any, reading: Reading) -> Dataset:
         return [as_column(x, length, functools.partial(take, i)) for i, x in enumerate(leaves)]
 
     steps = {name: x.treedef.unflatten(columns(name, x.leaves)) for name, x in schema.recorded}
-    flags = [x.read_all() for x in columns("flags", (Leaf((), np.dtype(bool)),) * 2)]
+    kinds = tuple(Leaf((), np.dtype(x)) for x in (bool, bool, np.int32))
+    flags = [x.read_all() for x in columns("flags", kinds)]
+    schema = dataclasses.replace(schema, is_shuffled=state.layout.given.is_shuffled)
     plain = getattr(buffer, "buffer", buffer)
     options = {x.name: getattr(plain, x.name) for x in dataclasses.fields(plain)}
     dataset = as_dataset(schema, steps, flags, first, size, options, reading)
-    return dataclasses.replace(dataset, device=executor.sharding)
+    tasks = _tasks.of_buffer(buffer)
+    return dataclasses.replace(dataset, device=executor.sharding, tasks=lambda: tasks)
 
 
 def as_column(leaf: Leaf, length: int, take: Any) -> Column:
@@ -96,10 +100,17 @@ def as_dataset(
     options: dict[str, Any],
     reading: Reading,
 ) -> Dataset:
-    """Truncates each env's open episode. An env has `size` steps, numbered from `first`."""
-    drops_extras = reading.fields == {"extras": None} and not schema.plain
-    allowed = ("fields", "progress") if drops_extras else ("progress",)
-    for name in ARGUMENTS:
+    """Truncates each env's open episode. An env has `size` steps, numbered from `first`.
+
+    `flags` has each step's `terminated`, `truncated` and timestep.
+    """
+    drops_extras = reading.fields.get("extras", "") is None and not schema.plain
+    allowed: tuple[str, ...] = (
+        "progress",
+        *["fields"] * (drops_extras and len(reading.fields) == 1),
+    )
+    allowed += ("jumps",) * schema.is_shuffled
+    for name in () if reading.has_several else ARGUMENTS:
         if name not in allowed and getattr(reading, name):
             raise ValueError(
                 f"{name} says how to read another tool's files, but a buffer's steps come back as "
@@ -108,7 +119,10 @@ def as_dataset(
     if not size.any():
         raise ValueError("The dataset holds no steps.")
     env_stops = np.cumsum(size)
-    terminated, truncated = flags
+    terminated, truncated, timesteps = flags
+    if schema.is_shuffled and reading.jumps == "cut":
+        truncated |= ~terminated & jumps(*(jax.tree.leaves(fields[x]) for x in ("obs", "next_obs")))
+        timesteps[:] = 0
     finished = terminated | truncated
     newest = env_stops[size > 0] - 1
     truncated[newest] = ~terminated[newest]
@@ -127,4 +141,6 @@ def as_dataset(
         # An older save does not say whether it had hooks.
         had_hooks=finished[stops - 1] & bool(options.get("on_episode_end", True)),
         flags=None if schema.plain else schema.required_flags,
+        timesteps=timesteps[np.append(0, stops[:-1])],
+        is_shuffled=schema.is_shuffled and not reading.jumps,
     )

@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxreplay.datasets import _tasks
 from jaxreplay.datasets._dataset import Dataset
 from jaxreplay.datasets._readers import (
     buffers,
     files,
     folders,
     lerobot,
+    lerobot_metadata,
     memory,
     minari,
     saves,
@@ -50,6 +52,14 @@ def read(source: Any, reading: Reading, options: dict[str, Any]) -> Recording | 
     if saves.recognizes(path):
         return saves.read(path, reading, options)
     return _read_folder(path, reading) if path.is_dir() else files.read(path, reading)
+
+
+def tasks(source: Any) -> list[str] | None:
+    """Reads only the texts of a source's tasks."""
+    if buffers.recognizes(source):
+        return _tasks.of_buffer(source[0] if isinstance(source, tuple | list) else source.buffer)
+    is_path = isinstance(source, str | os.PathLike)
+    return lerobot_metadata.tasks(Path(source).expanduser()) if is_path else None
 
 
 def _minari_metadata(folder: Path) -> dict[str, Any] | None:

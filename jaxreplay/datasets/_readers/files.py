@@ -1,6 +1,8 @@
 """Reads one file, whose format it detects from its contents."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ KNOWN = (
 )
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 SUFFIXES = (".npz", ".parquet", ".pq", ".parq", *_HDF5_SUFFIXES)
+_NOT_SPACE = re.compile(r"\S")
 _SIGNATURES = {b"PK": "npz", b"\x89HDF\r\n\x1a\n": "hdf5", b"PAR1": "parquet"}
 
 
@@ -23,9 +26,9 @@ def read(path: Path, reading: Reading) -> Recording:
     kind = _kind(path)
     file = File(path)
     if kind == "parquet":
-        return Recording([Part(parquet.arrays(file))])
+        return Recording([Part(parquet.arrays(file, reading.spool))])
     if kind == "npz":
-        return layouts.read(npz.arrays(file), reading)
+        return layouts.read(npz.arrays(file, reading.spool), reading)
     hdf5 = Hdf5(file, reading)
     if tianshou.recognizes(hdf5):
         return tianshou.read(hdf5)
@@ -70,9 +73,22 @@ def _kind(path: Path) -> str:
     raise ValueError(f"{path} is not {KNOWN}. Read it yourself, and pass its arrays in a dict.")
 
 
-def read_json(path: Path, text: bytes | None = None) -> dict[str, Any]:
-    """Parses the file, or `text`, which is a line of it."""
+def read_json(path: Path) -> dict[str, Any]:
+    if len(objects := list(read_json_lines(path))) != 1:
+        raise ValueError(f"{path} is damaged: it has {len(objects)} JSON objects, not one.")
+    return objects[0]
+
+
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields its objects, however they are spread over lines."""
+    refuse_lfs_pointer(path)
+    data, decoder, position = path.read_bytes(), json.JSONDecoder(), 0
     try:
-        return dict(json.loads(path.read_bytes() if text is None else text))
+        text = data.decode(json.detect_encoding(data))
+        while start := _NOT_SPACE.search(text, position):
+            found, position = decoder.raw_decode(text, start.start())
+            yield dict(found)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error

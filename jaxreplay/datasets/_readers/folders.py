@@ -34,7 +34,7 @@ def walk(folder: Path, reading: Reading) -> list[Path]:
             if path.is_dir():
                 yield from below(path, f"{prefix}{path.name}/", parents | {real})
             elif path.is_file():
-                yield path
+                yield from [] if reading.skips_file(path) else [path]
             elif path.is_symlink() and path.suffix.lower() in ("", *files.SUFFIXES):
                 raise ValueError(
                     f"{path} is a broken link, or part of a cycle. Repair or delete it."
@@ -63,11 +63,20 @@ def read(folder: Path, found: list[Path], reading: Reading) -> Recording:
     return dataclasses.replace(first, parts=parts)
 
 
+def with_skip_advice(error: ValueError, name: str) -> ValueError:
+    advised = ValueError(f"{error}\nTo read the other files, pass skip={[name]}.")
+    advised.__cause__ = error.__cause__
+    return advised
+
+
 def _member(folder: Path, reading: Reading, path: Path) -> Recording:
-    recording = files.read(path, reading)
+    name = path.relative_to(folder).as_posix()
+    try:
+        recording = files.read(path, reading)
+    except ValueError as error:
+        raise with_skip_advice(error, name) from error.__cause__
     if recording.axes:
         raise ValueError(f"{path} is a whole Tianshou buffer. Give its path, not its folder's.")
-    name = path.relative_to(folder).as_posix()
     parts = [dataclasses.replace(x, name=f"{name}/{x.name}".rstrip("/")) for x in recording.parts]
     return dataclasses.replace(recording, parts=parts)
 

@@ -123,7 +123,7 @@ class Hdf5:
             return values
         read = functools.partial(self.read, name)
         if h5py.check_string_dtype(dtype):
-            return text(shape, functools.partial(read, ()))
+            return text(shape, functools.partial(read, ()), Lazy(shape, dtype, read))
         return if_numeric(Lazy(shape, dtype, read))
 
 

@@ -104,7 +104,10 @@ def _grouped(
         name = path.rpartition("/")[2]
         return attributes(path) | {f"split/{n}": name in names for n, names in splits().items()}
 
-    paths = sorted(groups, key=in_numerical_order)
+    # Isaac Lab leaves a group with few arrays or none for a demonstration that has no steps.
+    most = max(map(len, groups.values()))
+    kept = (x for x in groups if len(groups[x]) == most or attributes(x).get("num_samples") != 0)
+    paths = sorted(kept, key=in_numerical_order)
     parts = [Part(groups[path], path, functools.partial(facts, path)) for path in paths]
     # robomimic's algorithms stop bootstrapping wherever `dones` is set.
     is_robomimic = (
@@ -126,11 +129,15 @@ def _d3rlpy_episodes(arrays: Arrays) -> Iterator[Part]:
 
 def _diffusion_policy(arrays: Arrays, reading: Reading) -> Recording:
     """Its steps are in the group `data`, whose name `fields` and `skip` may leave out."""
-    if any(str(name).startswith("data/") for name in (*reading.named, *reading.skip)):
+    fields: dict[str, str | None] = {}
+    if any(str(x).startswith("data/") for x in (*reading.named, *reading.skip, *reading.encoded)):
         fields = {"obs": "data/state", "action": "data/action", "reward": "data/reward"}
         return Recording([Part(arrays)], fields=fields)
     steps = by_group(arrays)["data"]
-    return Recording([Part({n: x for n, x in arrays.items() if not is_within(n, "data")} | steps)])
+    if not any("rew" in name.lower() for name in steps):  # Demonstrations have no rewards.
+        fields = {"reward": None}
+    others = {name: x for name, x in arrays.items() if not is_within(name, "data")}
+    return Recording([Part(others | steps)], fields=fields)
 
 
 def _imitation(arrays: Arrays) -> Recording | None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jaxreplay.datasets._recording import (
     if_numeric,
     text,
 )
-from jaxreplay.datasets._sources import Lazy, Source, Spool, whole
+from jaxreplay.datasets._sources import File, Lazy, Source, Spool, checked, whole
 
 
 def is_group(value: Any) -> bool:
@@ -30,11 +31,10 @@ def is_group(value: Any) -> bool:
 def read(data: Any, reading: Reading) -> Recording:
     if is_group(data):
         return layouts.read(_arrays(data), reading)
-    return Recording(_episodes(data), "files")
+    return Recording(_episodes(data, reading.spool), "files")
 
 
-def _episodes(episodes: Iterable[Any]) -> Iterator[Part]:
-    spool = Spool()
+def _episodes(episodes: Iterable[Any], spool: Spool) -> Iterator[Part]:
     for number, episode in enumerate(episodes):
         if not is_group(episode):
             raise TypeError(
@@ -65,8 +65,23 @@ def _arrays(group: Any, prefix: str = "", found: Arrays | None = None) -> Arrays
         if is_group(value):
             _arrays(value, f"{prefix}{key}/", found)
         elif value is not None:
-            add_named(found, f"{prefix}{key}", _source(value))
+            source = _source(value)
+            if not isinstance(source, Unreadable) and (files := _files_of(value)):
+                source = checked(source, files)
+            add_named(found, f"{prefix}{key}", source)
     return found
+
+
+def _files_of(value: Any) -> list[File]:
+    """What changes if a memory-mapped array or a zarr array is written again, or moved."""
+    paths = []
+    if root := getattr(getattr(value, "store", None), "root", None):
+        paths = [Path(root, value.path, name) for name in ("", "zarr.json", ".zarray")]
+    while isinstance(value, np.ndarray):
+        if isinstance(value, np.memmap) and value.filename:
+            paths = [Path(value.filename)]
+        value = value.base
+    return [File(path) for path in paths if path.exists()]
 
 
 def _source(value: Any) -> Source | Unreadable:

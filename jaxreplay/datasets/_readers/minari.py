@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreplay.datasets._readers import layouts
 from jaxreplay.datasets._readers.hdf5 import Hdf5
-from jaxreplay.datasets._readers.parquet import decode_images
+from jaxreplay.datasets._readers.images import decode_images
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import (
     PADDED_INFOS,
@@ -54,19 +54,28 @@ def read(
     if metadata.get("data_format", "hdf5") == "hdf5":
         parts = _from_hdf5(folder, metadata, numbers, reading)
     else:
-        parts = _from_tables(folder, metadata, numbers, dataset)
+        parts = _from_tables(folder, metadata, numbers, dataset, reading.spool)
     padded = {f"infos/{name}" for name in metadata.get(PADDED_INFOS, ())}
 
     def episodes() -> Iterator[Part]:
         steps = 0
+        has_final: dict[bool, list[str]] = {True: [], False: []}
         try:
             for part in parts:
                 steps += (length := part.arrays["rewards"].shape[0])  # type: ignore[union-attr]
-                yield dataclasses.replace(part, arrays=_as_steps(part.arrays, length, padded))
+                arrays = _as_steps(part.arrays, length, padded)
+                if not reading.skips_part(part.name):
+                    has_final[any(x.startswith("next_obs") for x in arrays)].append(part.name)
+                yield dataclasses.replace(part, arrays=arrays)
         except (AssertionError, OSError, KeyError) as error:
             if getattr(error, "errno", None) == errno.ENOSPC:  # The spool's disk, not the dataset.
                 raise
             raise ValueError(f"The Minari dataset in {folder} is damaged: {error!r}") from error
+        if has_final[True] and (lacking := has_final[False]):
+            raise ValueError(
+                f"In {folder}, {lacking[0]} lacks its final observation, which the other episodes "
+                f"have. To read those, pass skip={lacking[:100]}."
+            )
         if steps < (
             total := metadata.get("total_steps", 0) if dataset is None else dataset.total_steps
         ):
@@ -117,7 +126,7 @@ def _decode(read: Any, index: slice) -> np.ndarray:
 
 
 def _from_tables(
-    folder: Path, metadata: dict[str, Any], numbers: Iterable[int], dataset: Any
+    folder: Path, metadata: dict[str, Any], numbers: Iterable[int], dataset: Any, spool: Spool
 ) -> Iterator[Part]:
     if dataset is not None:
         storage = dataset.storage
@@ -132,7 +141,7 @@ def _from_tables(
             f"names to find it. If you trust the dataset, pass "
             f"minari.MinariDataset({str(folder)!r}) in place of the path."
         )
-    spool = Spool()  # Minari decodes whole episodes, so each is read once and cached.
+    # Minari decodes whole episodes, so each is read once and cached.
     for episode in storage.get_episodes(numbers):
         leaves = flatten({name: episode[name] for name in _ARRAYS}, lambda x: isinstance(x, list))
         arrays: Arrays = {name: if_numeric(np.atleast_1d(x)) for name, x in leaves.items()}

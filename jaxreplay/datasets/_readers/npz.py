@@ -21,16 +21,17 @@ from jaxreplay.datasets._sources import (
     Lazy,
     Shape,
     Source,
+    Spool,
     Stream,
     contiguous,
 )
 
 
-def arrays(file: File) -> Arrays:
+def arrays(file: File, spool: Spool) -> Arrays:
     with _opened(file) as archive:
         members = archive.namelist()
         found: Arrays = {
-            member.removesuffix(".npy"): _source(file, archive, member)
+            member.removesuffix(".npy"): _source(file, archive, member, spool)
             for member in members
             if member.endswith(".npy")
         }
@@ -69,7 +70,7 @@ def _parsed(header: bytes, is_short: bool) -> tuple[Shape, bool, np.dtype]:
     return parse(io.BytesIO(header))
 
 
-def _source(file: File, archive: zipfile.ZipFile, member: str) -> Source | Unreadable:
+def _source(file: File, archive: zipfile.ZipFile, member: str, spool: Spool) -> Source | Unreadable:
     with archive.open(member) as opened:
         try:
             shape, is_fortran, dtype = _header(opened)
@@ -87,7 +88,7 @@ def _source(file: File, archive: zipfile.ZipFile, member: str) -> Source | Unrea
         read = functools.partial(_read_stored, file, info.header_offset, offset, shape, dtype)
         direct = Lazy(shape, dtype, read) if info.file_size >= offset + nbytes else None
     pieces = functools.partial(_pieces, file, member, offset, shape, dtype, is_fortran)
-    return if_numeric(Stream(file, shape, dtype, pieces, direct))
+    return if_numeric(Stream(file, shape, dtype, pieces, spool, direct))
 
 
 def _read_stored(

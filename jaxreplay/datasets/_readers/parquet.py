@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import math
 import re
 from collections.abc import Callable, Generator, Iterator
@@ -11,8 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxreplay.datasets._readers.images import decode_images
 from jaxreplay.datasets._recording import Arrays, Unreadable, add_named, if_numeric, require, text
-from jaxreplay.datasets._sources import PIECE_BYTES, File, Shape, Source, Stream
+from jaxreplay.datasets._sources import (
+    PIECE_BYTES,
+    File,
+    Lazy,
+    Shape,
+    Source,
+    Spool,
+    Stream,
+    refuse_lfs_pointer,
+)
 
 # With larger row groups, starting again at one costs too much to do it for every read.
 _MAX_GROUP_BYTES = 2**26
@@ -25,7 +34,7 @@ class _NoArray(Exception):
     """Raised for a column that is not an array. The message continues after the column's name."""
 
 
-def arrays(file: File) -> Arrays:
+def arrays(file: File, spool: Spool) -> Arrays:
     with opened(file) as table:
         about = table.metadata
         sizes = [about.row_group(i).total_byte_size for i in range(about.num_row_groups)]
@@ -34,7 +43,7 @@ def arrays(file: File) -> Arrays:
     for name, column in zip(first.schema.names, first.columns, strict=True) if first else ():
         if not re.fullmatch(r"__index_level_\d+__", name):  # pandas' row numbers.
             for route, values in _leaves((name,), column):
-                source = _source(file, route, values, about.num_rows, max(sizes))
+                source = _source(file, route, values, about.num_rows, max(sizes), spool)
                 add_named(found, "/".join(route), source)
     return found
 
@@ -49,7 +58,10 @@ def opened(file: File) -> Iterator[Any]:
         with parquet.ParquetFile(path, buffer_size=PIECE_BYTES, pre_buffer=False) as table:
             yield table
     except (arrow.ArrowInvalid, OSError) as error:
-        raise ValueError(f"{path} is damaged or incomplete: {error}") from error
+        refuse_lfs_pointer(path)
+        raise ValueError(
+            f"{path} is damaged or incomplete, as when its writer was not closed: {error}"
+        ) from error
 
 
 def _leaves(route: Route, values: Any) -> Iterator[tuple[Route, Any]]:
@@ -66,7 +78,7 @@ def _is_image(kind: Any) -> bool:
 
 
 def _source(
-    file: File, route: Route, first: Any, length: int, group_bytes: int
+    file: File, route: Route, first: Any, length: int, group_bytes: int, spool: Spool
 ) -> Source | Unreadable:
     if isinstance(first[0].as_py(), str):
         return text((length,), functools.partial(_strings, file, route))
@@ -76,7 +88,19 @@ def _source(
         return Unreadable(str(error))
     pieces = functools.partial(_pieces, file, route, row.shape[1:], row.itemsize)
     shape = (length, *row.shape[1:])
-    return if_numeric(Stream(file, shape, row.dtype, pieces, None, group_bytes <= _MAX_GROUP_BYTES))
+    if not row.size:  # A stream would read nothing, and so miss later lists that are not empty.
+        check = functools.cache(functools.partial(_check_rows, file, route, row.shape[1:]))
+        return Lazy(shape, row.dtype, lambda at: check() or np.zeros(shape, row.dtype)[at])
+    stream = Stream(file, shape, row.dtype, pieces, spool, None, group_bytes <= _MAX_GROUP_BYTES)
+    if isinstance(first[0].as_py(), bytes):
+        return Unreadable("holds bytes. If those are images, name it in encoded=", encoded=stream)
+    return if_numeric(stream)
+
+
+def _check_rows(file: File, route: Route, shape: Shape) -> Any:
+    with opened(file) as table:
+        for batch in table.iter_batches(columns=[route[0]], use_threads=False):
+            _Piece(file, "/".join(route), _leaf(batch, route), shape).rows(slice(None))
 
 
 def _leaf(batch: Any, route: Route) -> Any:
@@ -104,8 +128,12 @@ class _Piece:
     def __getitem__(self, at: slice) -> np.ndarray:
         width = max(math.prod(self.shape), 1)
         start, stop, _ = at.indices(len(self))
+        rows = self.rows(slice(start // width, -(-stop // width)))
+        return rows.ravel()[start % width :][: stop - start]
+
+    def rows(self, at: slice) -> np.ndarray:
         try:
-            rows = _to_numpy(self.values[start // width : -(-stop // width)])
+            rows = _to_numpy(self.values[at])
             if rows.shape[1:] != self.shape:
                 raise _NoArray("has rows of different shapes")
         except _NoArray as error:
@@ -113,7 +141,7 @@ class _Piece:
                 f"In {self.file.path}, {self.name!r} {error}. To load the rest, pass "
                 f"skip={[self.name]}."
             ) from None
-        return rows.ravel()[start % width :][: stop - start]
+        return rows
 
 
 def _pieces(
@@ -142,6 +170,8 @@ def _to_numpy(values: Any) -> np.ndarray:
         return _to_numpy(values.storage)
     if _is_image(kind):
         return _images(values.field("bytes").to_pylist())
+    if arrow.types.is_binary(kind) or arrow.types.is_large_binary(kind):
+        return _images(values.to_pylist(), "RGB")
     if isinstance(kind, arrow.ListType | arrow.LargeListType | arrow.FixedSizeListType):
         lengths = values.value_lengths().to_numpy()
         if (lengths != lengths[:1]).any():
@@ -151,16 +181,10 @@ def _to_numpy(values: Any) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False)
 
 
-def _images(files: list[bytes | None]) -> np.ndarray:
+def _images(files: list[bytes | None], mode: str | None = None) -> np.ndarray:
     if None in files:
         raise _NoArray("names files of images or videos, and only those in the table are decoded")
     try:
-        return decode_images(files)
+        return decode_images(files, mode)
     except (OSError, ValueError) as error:
         raise _NoArray(f"holds no images of one size ({error})") from error
-
-
-def decode_images(files: Any) -> np.ndarray:
-    pillow = require("PIL.Image")
-    formats = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")  # For some others, Pillow runs a program.
-    return np.stack([pillow.open(io.BytesIO(x), formats=formats) for x in files])

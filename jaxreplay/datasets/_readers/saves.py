@@ -73,7 +73,8 @@ def read(folder: Path, reading: Reading, given: dict[str, Any]) -> Dataset:
         )
         for name, x in schema.recorded
     }
-    flags = [tensors[name].read_all()[order] for name in ("terminated", "truncated")]
+    flags = [tensors[name].read_all()[order] for name in ("terminated", "truncated", "timestep")]
+    schema = dataclasses.replace(schema, is_shuffled=manifest.get("shuffled", False))
     return as_dataset(schema, steps, flags, first, size, options, reading)
 
 
