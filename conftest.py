@@ -68,6 +68,14 @@ def pytest_configure_node(node):
     node.workerinput["compilation_cache"] = node.config.compilation_cache
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Neighbouring tests share programs, and a few take long. So no worker is left with a queue."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _names_for_examples(doctest_namespace):
     classes = [name for name in jaxreplay.__all__ if name[0].isupper()]

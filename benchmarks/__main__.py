@@ -16,7 +16,7 @@ from benchmarks import plots, programs, report, rows
 from benchmarks.data import MAX_RUNS
 from benchmarks.timing import FLOOR, OURS, Outcome, measure
 
-PEERS = ("flashbax", "brax", "cpprb", "stable-baselines3", "tianshou", "torchrl", "torch")
+PEERS = ("flashbax", "brax", "jaxued", "cpprb", "stable-baselines3", "tianshou", "torchrl", "torch")
 
 
 def hardware() -> str:

@@ -32,12 +32,12 @@ def _actors_in_turn(method: str, num_envs: int, scale: float) -> Runner:
     steps = _steps(ENVS) if method == "add" else _steps(ROLLOUT, ENVS)
     env_ids = np.arange(num_envs).reshape(-1, ENVS) if num_envs > ENVS else [None]
 
-    def run() -> None:
+    def run() -> int:
         for i in range(calls):
             getattr(replay, method)(steps, env_ids=env_ids[i % len(env_ids)])
-        jax.block_until_ready(replay.size())
+        return replay.size()
 
-    return Runner(run, calls)
+    return Runner(run, calls, lambda size: np.testing.assert_array_less(0, size))
 
 
 def _threads(scale: float) -> str:

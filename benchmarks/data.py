@@ -22,9 +22,11 @@ class Stream:
     """Random steps as dicts of `[E, ...]` arrays. Episodes have one length, and are staggered.
 
     The values repeat from a small pool, which stays in the cache as an env's fresh output would.
+    The first number of an action is its time, so that a sampled row says which step it is.
 
     Attributes:
         size: The steps of a store, which `capacity` rounds up to the same number per env.
+        image: The shape of an observation that is an image.
         floats: The size of an observation that is not an image.
         stack: If given, each image is a stack of this many frames, as an env's wrapper gives.
         planes: Observations are Go's 19 x 19 x 17 booleans.
@@ -35,7 +37,7 @@ class Stream:
     num_envs: int = 64
     size: int = 1_000_000
     episode: int = 200
-    image: bool = False
+    image: tuple[int, ...] | None = None
     floats: int = 17
     steps: int = 1000
     wraps: bool = True
@@ -60,10 +62,10 @@ class Stream:
         return self.length * self.num_envs
 
     @functools.cached_property
-    def _host_pool(self) -> Fields:
+    def host_pool(self) -> Fields:
         rng, leading = np.random.default_rng(0), (POOL, self.num_envs)
         obs: Any = (
-            rng.integers(256, size=(*leading, 84, 84), dtype=np.uint8)
+            rng.integers(256, size=(*leading, *self.image), dtype=np.uint8)
             if self.image
             else rng.random((*leading, self.floats), np.float32)
         )
@@ -80,21 +82,24 @@ class Stream:
 
     @functools.cached_property
     def pool(self) -> Fields:
-        return jax.device_put(self._host_pool)
+        return jax.device_put(self.host_pool)
 
     def at(self, pool: Fields, t: Any) -> Fields:
         phase = np.random.default_rng(1).integers(self.episode, size=self.num_envs, dtype=np.int32)
         ends = (phase + t[..., None]) % self.episode == 0
-        return {name: x[t % POOL] for name, x in pool.items()} | {"terminated": ends}
+        step = {name: x[t % POOL] for name, x in pool.items()} | {"terminated": ends}
+        is_time = np.float32(np.arange(6) == 0)
+        time = t[..., None, None].astype(np.float32)
+        return step | {"action": step["action"] * (1 - is_time) + time * is_time}
 
     def on_host(self) -> Iterator[Fields]:
         """NumPy steps without end. They are made in advance, so that making them is not timed."""
         times = np.arange(math.lcm(POOL, self.episode))
-        return itertools.cycle([self.at(self._host_pool, t) for t in times])
+        return itertools.cycle([self.at(self.host_pool, t) for t in times])
 
     @property
     def first(self) -> Fields:
-        return self.at(self._host_pool, np.int32(0))
+        return self.at(self.host_pool, np.int32(0))
 
     @property
     def example(self) -> Fields:
@@ -102,7 +107,7 @@ class Stream:
 
     def whole(self) -> Fields:
         """`[T, E, ...]` NumPy arrays that fill a store."""
-        return self.at(self._host_pool, np.arange(-self.length, 0))
+        return self.at(self.host_pool, np.arange(-self.length, 0))
 
     def fill(self, init: Callable[[], Any], add: Callable[[Any, Fields], Any]) -> Any:
         """Fills a compiled buffer through its own `add(state, step)`."""

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
+from benchmarks import checks
 from benchmarks.data import MAX_RUNS, Stream
 from benchmarks.timing import Runner, donated, store_arrays
 from jaxreplay import Buffer, Transitions
@@ -27,4 +29,10 @@ def training(stream: Stream, make_buffer: Callable[[Stream, int], Any]) -> Runne
     given = buffer, env, stream.steps * MAX_RUNS
     run = jax.jit(partial(dqn.start, *given))(jax.random.key(0))
     steps, store = stream.steps * MAX_RUNS // dqn.ROUNDS, store_arrays(run.replay, stream)
-    return donated(partial(dqn.train_round, *given), run, steps=steps, store=store)
+
+    def check(run: Any) -> None:
+        obs = buffer.sample(run.replay, run.key, dqn.BATCH_SIZE).data.obs
+        checks.finite((run.agent.params, obs))
+        checks.distinct(np.asarray(obs), stream.num_envs * stream.steps)
+
+    return donated(partial(dqn.train_round, *given), run, steps=steps, store=store, check=check)

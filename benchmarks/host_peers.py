@@ -31,11 +31,12 @@ def _full_cpprb(steps: Fields, prioritized: bool = False) -> Any:
 def cpprb(stream: Stream, batch_size: int, prioritized: bool = False) -> Runner:
     buffer = _full_cpprb(_flat(stream), prioritized)
 
-    def step(fields: Fields) -> None:
+    def step(fields: Fields) -> Any:
         buffer.add(**fields)
         batch = buffer.sample(batch_size)
         if prioritized:
             buffer.update_priorities(batch["indexes"], batch["reward"][:, 0])
+        return batch
 
     return looped(stream, step)
 
@@ -48,11 +49,12 @@ def cpprb_learning(stream: Stream, batch_size: int, *, packed: bool = False) -> 
     def pack(steps: Fields) -> Fields:
         return {"row": np.column_stack(list(steps.values()))} if packed else steps
 
-    @jax.jit
-    def update(weights: jax.Array, batch: Fields) -> jax.Array:
-        if packed:
-            batch = dict(zip(names, jax.numpy.split(batch["row"], cuts, 1), strict=True))
-        return learner.update(weights, batch)
+    def unpack(batch: Fields) -> Fields:
+        if not packed:
+            return batch
+        return dict(zip(names, jax.numpy.split(batch["row"], cuts, 1), strict=True))
+
+    update = jax.jit(lambda weights, batch: learner.update(weights, unpack(batch)))
 
     buffer = _full_cpprb(pack(_flat(stream)))
 
@@ -60,7 +62,7 @@ def cpprb_learning(stream: Stream, batch_size: int, *, packed: bool = False) -> 
         buffer.add(**pack(fields))
         return update(weights, buffer.sample(batch_size))
 
-    return learner.learning(stream, step)
+    return learner.learning(stream, step, lambda: unpack(buffer.sample(batch_size)))
 
 
 def stable_baselines3(stream: Stream, batch_size: int) -> Runner:
@@ -77,9 +79,9 @@ def stable_baselines3(stream: Stream, batch_size: int) -> Runner:
     buffer.actions[:], buffer.rewards[:] = whole["action"], whole["reward"]
     buffer.dones[:] = whole["terminated"]
 
-    def step(s: Fields) -> None:
+    def step(s: Fields) -> Any:
         buffer.add(s["obs"], s["next_obs"], s["action"], s["reward"], s["terminated"], [])
-        buffer.sample(batch_size)
+        return buffer.sample(batch_size)
 
     return looped(stream, step)
 
@@ -102,13 +104,14 @@ def torchrl(stream: Stream, batch_size: int, prioritized: bool = False) -> Runne
         buffer = data.ReplayBuffer(**options)
     buffer.extend(tensors(_flat(stream)))
 
-    def step(fields: Fields) -> None:
+    def step(fields: Fields) -> Any:
         buffer.extend(tensors(fields))
         batch, info = buffer.sample(return_info=True)
         if prioritized:
             buffer.update_priority(info["index"], batch["reward"])
+        return batch
 
-    return looped(stream, step)
+    return looped(stream, step, as_batch=lambda batch: batch.to_dict())
 
 
 def tianshou(stream: Stream, batch_size: int, prioritized: bool = False, stack: int = 1) -> Runner:
@@ -139,16 +142,17 @@ def tianshou(stream: Stream, batch_size: int, prioritized: bool = False, stack: 
     if prioritized:
         buffer.init_weight(np.arange(stream.capacity))
 
-    def step(fields: Fields) -> None:
+    def step(fields: Fields) -> Any:
         buffer.add(batch(fields), buffer_ids=[0] if single else None)
         drawn, index = buffer.sample(batch_size)
         if prioritized:
             buffer.update_weight(index, drawn.rew)
+        return drawn
 
     step(next(stream.on_host()))
     if len(buffer) != stream.capacity:
         raise RuntimeError("This version of Tianshou was not filled.")
-    return looped(stream, step)
+    return looped(stream, step, as_batch=lambda drawn: {name: drawn[name] for name in names})
 
 
 def numpy_tape(stream: Stream, length: int) -> Runner:

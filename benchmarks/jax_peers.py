@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from benchmarks import checks
 from benchmarks.data import Fields, Stream
 from benchmarks.dqn import N_STEP
 from benchmarks.timing import Loop, Runner, donated, store_arrays
@@ -96,6 +98,17 @@ def flashbax_windows(stream: Stream, batch_size: int, length: int) -> Loop:
     return dataclasses.replace(loop, note=_IGNORES_ENDS)
 
 
+def flashbax_chunks(stream: Stream, batch_size: int) -> Loop:
+    """Two observations and 16 actions, from a window of 17 steps."""
+
+    def finish(run: Fields) -> Fields:
+        return {"obs": run["obs"][:, :2], "action": run["action"][:, 1:]}
+
+    buffer = _trajectory(stream, batch_size, 17)
+    loop = _flashbax(buffer, stream, _without_next_obs, _with_time_axis, finish)
+    return dataclasses.replace(loop, note=_IGNORES_ENDS, check=lambda x: checks.chunks(stream, x))
+
+
 def flashbax_stacks(stream: Stream, batch_size: int) -> Loop:
     """Two stacks of four frames, from a window of five."""
 
@@ -118,7 +131,8 @@ def flashbax_prioritized(
 ) -> Loop:
     """Items, or n-step transitions. Its tree has a form of its own for CPUs.
 
-    Unless the update is `ordered` after the read of the probabilities, XLA copies the tree.
+    Unless the update is `ordered` after the read of the probabilities, XLA copies the tree. The
+    weights cannot give that order: they are infinite where flashbax has drawn an empty slot.
     """
     import flashbax
 
@@ -137,9 +151,10 @@ def flashbax_prioritized(
     def body(state: Any, step: Fields, key: jax.Array) -> tuple[Any, Any]:
         state = buffer.add(state, shape(step))
         batch = buffer.sample(state, key)
-        data, weight = finish(batch.experience), batch.probabilities**-0.4
+        data, chance = finish(batch.experience), batch.probabilities
+        weight = jnp.where(chance > 0, chance**-0.4, 0)
         weight /= weight.max()
-        priorities = data["reward"] + 0 * weight if ordered else data["reward"]
+        priorities = data["reward"] + 0 * chance if ordered else data["reward"]
         return buffer.set_priorities(state, batch.indices, priorities), (data, weight)
 
     return dataclasses.replace(_flashbax(buffer, stream, shape=shape), body=body)
@@ -161,13 +176,17 @@ def flashbax_queue(stream: Stream, *, merged: bool = False) -> Loop:
 
 def flashbax_extend(stream: Stream) -> Runner:
     """It is given time-major steps. Given them env-major, as it asks, XLA would copy them all."""
-    buffer = _trajectory(stream, 1, 1)
+    buffer = _trajectory(stream, 256, 1)
 
     def extend(state: Any, steps: Fields) -> Any:
         return buffer.add(state, {name: x.swapaxes(0, 1) for name, x in steps.items()})
 
     state, steps = jax.jit(buffer.init)(stream.example), jax.device_put(stream.whole())
-    return donated(extend, state, steps, steps=1, store=store_arrays(state, stream))
+
+    def check(state: Any) -> None:
+        checks.batch(stream, buffer.sample(state, jax.random.key(0)).experience)
+
+    return donated(extend, state, steps, steps=1, store=store_arrays(state, stream), check=check)
 
 
 def brax_queue(stream: Stream, batch_size: int) -> Loop:
@@ -178,7 +197,7 @@ def brax_queue(stream: Stream, batch_size: int) -> Loop:
 
     def init() -> Any:
         state = queue.init(jax.random.PRNGKey(0))
-        return state.replace(data=state.data + 1)
+        return queue.insert_internal(state, jax.tree.map(np.concatenate, stream.whole()))
 
     def rewind(state: Any) -> Any:
         held = stream.capacity - stream.steps * stream.num_envs

@@ -1,6 +1,7 @@
 """The learner that Python loops share: a linear critic, with one gradient step at each add."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +24,17 @@ def update(weights: jax.Array, batch: Fields) -> jax.Array:
     return weights - 1e-3 * jax.grad(loss)(weights)
 
 
-def learning(stream: Stream, step: Callable[[jax.Array, Fields], jax.Array]) -> Runner:
-    """Runs `weights = step(weights, fields)`, and waits for them each time, as an actor must."""
+def learning(
+    stream: Stream, step: Callable[[jax.Array, Fields], jax.Array], sample: Callable[[], Any]
+) -> Runner:
+    """Runs `weights = step(weights, fields)`, and waits for them each time, as an actor must.
+
+    The weights are checked, beside one more batch from `sample`.
+    """
     weights = jnp.zeros((stream.floats, OUTPUTS))
 
     def one(fields: Fields) -> None:
         nonlocal weights
         weights = step(weights, fields).block_until_ready()
 
-    return looped(stream, one)
+    return looped(stream, one, as_batch=lambda _: (sample(), weights / abs(weights).max()))

@@ -18,7 +18,17 @@ import numpy as np
 
 from benchmarks import videos
 from benchmarks.loading import in_new_process, memory
-from jaxreplay import Buffer, Frames, Offload, Priority, StatefulBuffer, Step, Transitions, datasets
+from jaxreplay import (
+    Buffer,
+    Chunks,
+    Frames,
+    Offload,
+    Priority,
+    StatefulBuffer,
+    Step,
+    Transitions,
+    datasets,
+)
 
 BATCH, ENVS, EPISODE, REPEATS = 32, 8, 500, 9
 FRAMES = np.random.default_rng(0).integers(256, size=(251, 84, 84), dtype=np.uint8)
@@ -85,6 +95,22 @@ def video(folder: Path, args: argparse.Namespace) -> None:
         seconds = _medians(videos.readers(dataset, BATCH), 2)
         cells = (f"{name} {BATCH / x:.0f}" for name, x in seconds.items())
         print(f"| Random frames a second, {dataset.name} | {'; '.join(cells)} |", flush=True)
+
+
+def batches(folder: Path, args: argparse.Namespace) -> None:
+    """The learner takes 1.25 times as long as the decoding, and sleeps as if on an accelerator."""
+    videos.write(folder, "AV1", max(round(300 * args.scale), 40))
+    view = Chunks({"obs": [-1, 0], "action": range(16)})
+    plain, ahead = (datasets.open(folder, view=view, prefetch=n).batches(16) for n in (0, 2))
+    decoding = _medians({"next": plain.__next__}, 1)["next"]
+    waits = []
+    for _ in range(41):
+        start = time.perf_counter()
+        jax.block_until_ready(next(ahead))
+        waits.append(time.perf_counter() - start)
+        time.sleep(1.25 * decoding)
+    share = np.mean(waits[1:]) / (np.mean(waits[1:]) + 1.25 * decoding)
+    print(f"| `batches` from video: the share of the time that a learner waits | {share:.1%} |")
 
 
 def _open_many(folder: Path, sources: int, episodes: int) -> None:
@@ -233,7 +259,7 @@ def atari(folder: Path, args: argparse.Namespace) -> None:
     print(f"| `compress=True`, share of the bytes | {'; '.join(cells)} |", flush=True)
 
 
-WORK = {work.__name__: work for work in (hdf5, video, many, frames, cached, atari)}
+WORK = {work.__name__: work for work in (hdf5, video, batches, many, frames, cached, atari)}
 
 
 def main(argv: list[str] | None = None) -> None:

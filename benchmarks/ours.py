@@ -4,10 +4,20 @@ from typing import Any
 
 import jax
 
-from benchmarks import learner
+from benchmarks import checks, learner
 from benchmarks.data import Fields, Stream
 from benchmarks.timing import Loop, Runner, donated, looped, store_arrays
-from jaxreplay import Buffer, Queue, Sample, State, StatefulBuffer, Step, Transitions, Weighted
+from jaxreplay import (
+    Buffer,
+    Chunks,
+    Queue,
+    Sample,
+    State,
+    StatefulBuffer,
+    Step,
+    Transitions,
+    Weighted,
+)
 
 
 def _step(fields: Fields) -> Step:
@@ -56,7 +66,32 @@ def queue(stream: Stream) -> Loop:
 def extend(stream: Stream) -> Runner:
     buffer = Buffer(stream.capacity, stream.num_envs, view=Transitions())
     state, steps = buffer.init(Step(**stream.example)), jax.device_put(Step(**stream.whole()))
-    return donated(buffer.extend, state, steps, steps=1, store=store_arrays(state, stream))
+
+    def check(state: State) -> None:
+        checks.batch(stream, buffer.sample(state, jax.random.key(0), 256))
+
+    return donated(
+        buffer.extend, state, steps, steps=1, store=store_arrays(state, stream), check=check
+    )
+
+
+def chunks(stream: Stream, batch_size: int) -> Loop:
+    """Two observations and the 16 actions from the second on."""
+    view = Chunks({"obs": [0, 1], "action": range(1, 17)}, after=16)
+    buffer = Buffer(stream.capacity, stream.num_envs, view=view)
+
+    def add(state: State, step: Fields) -> State:
+        return buffer.add(state, _step(step).replace(next_obs=None))
+
+    def body(state: State, step: Fields, key: jax.Array) -> tuple[State, Sample]:
+        state = add(state, step)
+        return state, buffer.sample(state, key, batch_size)
+
+    def check(batch: Sample) -> None:
+        checks.chunks(stream, {name: rows.data for name, rows in batch.data.items()})
+
+    example = _step(stream.example).replace(next_obs=None)
+    return Loop(stream, lambda: buffer.init(example), add, body, check=check)
 
 
 def _full(stream: Stream, prefetch: int = 0, **options: Any) -> StatefulBuffer:
@@ -69,12 +104,13 @@ def stateful(stream: Stream, batch_size: int, **options: Any) -> Runner:
     """Add, sample and, with priorities, update, in a Python loop that waits for each batch."""
     replay = _full(stream, **options)
 
-    def step(fields: Fields) -> None:
+    def step(fields: Fields) -> Sample:
         replay.add(Step(**fields))
         batch = replay.sample(batch_size)
         batch.data.next_obs.block_until_ready()
         if replay.buffer.priority:
             replay.update_priorities(batch.anchor, batch.data.reward)
+        return batch
 
     return looped(stream, step, lambda: jax.block_until_ready(replay.state))
 
@@ -99,4 +135,4 @@ def learning(
         replay.add(Step(**fields))
         return advance(weights)
 
-    return learner.learning(stream, step)
+    return learner.learning(stream, step, lambda: replay.sample(batch_size))

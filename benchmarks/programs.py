@@ -24,7 +24,7 @@ _COLUMNS = "Kernels | Loops | Copies per step | Copies per call | Scratch, MB | 
 
 
 def _atari() -> Builders:
-    return rows.ROWS["frame stacks"].work(Stream(16, image=True))
+    return rows.ROWS["frame stacks"].work(Stream(16, image=(84, 84)))
 
 
 def _priorities(name: str) -> Builders:

@@ -57,7 +57,7 @@ def lines(work: str, outcome: Outcome) -> str:
         if ours.copies:
             ends.append([OURS, "", "", "", "; ".join(_notes(ours))])
     for name, why in outcome.skipped.items():
-        ends.append([name, "", "", "", f"skipped: {why[:200]}".replace("|", "/")])
+        ends.append([name, "", "", "", why[:200].replace("|", "/")])
     first, *rest = ends or [[""] * 5]
     return "\n".join([line(start + first), *(line([""] * 4 + end) for end in rest)])
 

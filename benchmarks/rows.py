@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import dqn, host_peers, jax_peers, ours
+from benchmarks import dqn, host_peers, items, jax_peers, ours
 from benchmarks.data import Stream, UnequalStream
 from benchmarks.floor import floor
 from benchmarks.timing import FLOOR, OURS, Builders
@@ -125,6 +125,24 @@ def _stacks(stream: Stream) -> Builders:
     }
 
 
+def _chunks(stream: Stream) -> Builders:
+    return {
+        OURS: partial(ours.chunks, stream, 32),
+        "flashbax": partial(jax_peers.flashbax_chunks, stream, 32),
+    }
+
+
+def _reservoir(stream: Stream) -> Builders:
+    return {
+        OURS: partial(items.reservoir, stream, BATCH),
+        f"{OURS}, uniform": partial(ours.compiled, stream, BATCH, view=Steps()),
+    }
+
+
+def _level_replay(stream: Stream) -> Builders:
+    return {OURS: partial(items.pool, stream), "jaxued": partial(items.jaxued, stream)}
+
+
 def _stacked_input(stream: Stream) -> Builders:
     stacked = dataclasses.replace(stream, stack=4)
     frames = Frames(4, stacked_input=True)
@@ -209,7 +227,7 @@ def _python_stacks(stream: Stream) -> Builders:
     }
 
 
-_IMAGES, _SHORT_EPISODES = Stream(size=100_000, image=True, steps=200), Stream(episode=50)
+_IMAGES, _SHORT_EPISODES = Stream(size=100_000, image=(84, 84), steps=200), Stream(episode=50)
 _python_prioritized = partial(_python_loop, prioritized=True)
 
 ROWS = {
@@ -236,6 +254,9 @@ ROWS = {
     "frame stacks": Row(_stacks, _IMAGES),
     "stacked input": Row(_stacked_input, _IMAGES),
     "boolean planes": Row(_planes, Stream(size=100_000, planes=True, steps=200)),
+    "chunks": Row(_chunks, Stream(8, 20_000, image=(96, 96, 3), steps=50)),
+    "reservoir": Row(_reservoir),
+    "level replay": Row(_level_replay, Stream(32, 4000, steps=5)),
     "extend": Row(_extend),
     "DQN example": Row(_dqn, Stream(16, 200_000)),
     "Python loop with a learner, 1 env": Row(_python_learner, Stream(1)),

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import checks
 from benchmarks.data import Fields, Stream
 from jaxreplay._inplace import copies
 from jaxreplay._inplace.hlo import Array, Hlo
@@ -22,10 +23,14 @@ OURS, FLOOR = "jaxreplay", "floor"
 
 @dataclasses.dataclass
 class Runner:
-    """`run()` does `steps` steps of the work and waits for them."""
+    """`run()` does `steps` steps of the work and waits for them.
 
-    run: Callable[[], object]
+    `check(result)` raises if the result of a run is wrong.
+    """
+
+    run: Callable[[], Any]
     steps: int
+    check: Callable[[Any], object]
     compile_seconds: float | None = None
     bytes_per_step: float | None = None
     copies: int = 0
@@ -43,7 +48,7 @@ def store_arrays(state: Any, stream: Stream) -> set[Array]:
 
 
 def donated(
-    fn: Callable[..., Any], state: Any, *args: Any, steps: int, store: set[Array]
+    fn: Callable[..., Any], state: Any, *args: Any, steps: int, store: set[Array], check: Any
 ) -> Runner:
     """Runs `state = fn(state, *args)` in place, and counts copies of `store`."""
     jax.clear_caches()  # So that tracing and compiling are timed from cold.
@@ -51,12 +56,12 @@ def donated(
     compiled = jax.jit(fn, donate_argnums=0).lower(state, *args).compile()
     seconds = time.perf_counter() - start
 
-    def run() -> None:
+    def run() -> Any:
         nonlocal state
-        state = jax.block_until_ready(compiled(state, *args))
+        return (state := jax.block_until_ready(compiled(state, *args)))
 
     found = copies.copies(Hlo(compiled.as_text() or ""), store)
-    return Runner(run, steps, seconds, copies=len(found))
+    return Runner(run, steps, check, seconds, copies=len(found))
 
 
 @functools.cache
@@ -70,6 +75,7 @@ class Loop:
 
     The batch is part of the carry, so every leaf of it is computed and written at every step.
     `add(state, step)` fills the store first, and `used(batch)` is what a learner needs of a batch.
+    `check(batch)` replaces `checks.batch`.
     """
 
     stream: Stream
@@ -79,6 +85,7 @@ class Loop:
     used: Callable[[Any], Any] = lambda batch: batch
     rewind: Callable[[Any], Any] = lambda state: state
     note: str = ""
+    check: Callable[[Any], object] | None = None
 
     def scan(self, carry: tuple[Any, Any], pool: Fields, keys: jax.Array) -> tuple[Any, Any]:
         def one(carry: tuple[Any, Any], x: Any) -> tuple[tuple[Any, Any], None]:
@@ -101,7 +108,10 @@ class Loop:
         (_, batch), *others = self.arguments(state)
         carry = state, jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), batch))
         store = store_arrays(state, stream)
-        runner = donated(self.scan, carry, *others, steps=stream.steps, store=store)
+        check = self.check or functools.partial(checks.batch, stream)
+        runner = donated(
+            self.scan, carry, *others, steps=stream.steps, store=store, check=lambda x: check(x[1])
+        )
         return dataclasses.replace(runner, bytes_per_step=nbytes / stream.capacity, note=self.note)
 
 
@@ -109,17 +119,21 @@ Builders = dict[str, Callable[[], Loop | Runner]]
 
 
 def looped(
-    stream: Stream, step: Callable[[Fields], object], wait: Callable[[], object] = tuple
+    stream: Stream,
+    step: Callable[[Fields], Any],
+    wait: Callable[[], object] = tuple,
+    as_batch: Callable[[Any], Any] = lambda result: result,
 ) -> Runner:
     """Runs `step` in a Python loop, for a fifth of the steps of a compiled one, and then `wait`."""
     source, steps = stream.on_host(), max(stream.steps // 5, 1)
 
-    def run() -> None:
+    def run() -> Any:
         for _ in range(steps):
-            step(next(source))
+            result = step(next(source))
         wait()
+        return result
 
-    return Runner(run, steps)
+    return Runner(run, steps, lambda result: checks.batch(stream, as_batch(result)))
 
 
 class Result(NamedTuple):
@@ -134,14 +148,14 @@ class Result(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A row's results, and why each of the others was skipped."""
+    """A row's results, and why each of the others was skipped or failed."""
 
     results: dict[str, Result]
     skipped: dict[str, str]
 
 
 def measure(builders: Builders, repeats: int) -> Outcome:
-    """Builds and warms up each, and then runs them one after another, `repeats` times."""
+    """Builds and warms up each, runs them in turn `repeats` times, and checks one more run."""
     runners: dict[str, Runner] = {}
     times: dict[str, list[float]] = {name: [] for name in builders}
     skipped: dict[str, str] = {}
@@ -152,16 +166,16 @@ def measure(builders: Builders, repeats: int) -> Outcome:
         runners[name] = built.runner() if isinstance(built, Loop) else built
         runners[name].run()
 
-    def attempt(action: Callable[[str], None], name: str) -> None:
+    def attempt(action: Callable[[str], object], name: str) -> None:
         try:
             if not skipped.keys() & {name, OURS}:
                 action(name)
         except ModuleNotFoundError as error:
-            skipped[name] = f"{error.name} is not installed"
+            skipped[name] = f"skipped: {error.name} is not installed"
         except Exception as error:
             if name.startswith(OURS):
                 raise
-            skipped[name] = f"it failed with {error!r}"
+            skipped[name] = f"FAILED: {error!r}"
 
     for name in builders:
         attempt(start, name)
@@ -169,6 +183,8 @@ def measure(builders: Builders, repeats: int) -> Outcome:
         # Each leaves the caches to the next, so the order alternates.
         for name in reversed(builders) if repeat % 2 else builders:
             attempt(lambda name: times[name].append(runners[name].microseconds()), name)
+    for name in builders:
+        attempt(lambda name: runners[name].check(runners[name].run()), name)
 
     results = {}
     for name in () if OURS in skipped else [name for name in builders if name not in skipped]:

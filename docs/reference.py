@@ -14,10 +14,11 @@ import jaxreplay
 SECTIONS = {
     "The buffer": "Buffer State Step StepId",
     "Samples": "Sample Transition mix EpisodeStats Stats",
-    "Views": "Steps Transitions Windows Episodes Tape Hindsight",
+    "Views": "Steps Transitions Windows Chunks Episodes Tape Hindsight",
     "Samplers": "Uniform Priority Weighted Recent Queue",
     "Options": "Frames Normalize EpisodeHook",
     "Python loops and several devices": "StatefulBuffer Offload Rate Closed ShardedBuffer",
+    "Stores that choose what they keep": "Reservoir Pool Ranked",
     "Saving": "save load",
     "Updating in place": "assert_in_place absent_devices after jit",
 }

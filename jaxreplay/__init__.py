@@ -9,6 +9,9 @@ from jaxreplay._buffer import Buffer
 from jaxreplay._external.offload import Offload
 from jaxreplay._inplace.targets import absent_devices
 from jaxreplay._inplace.tools import after, assert_in_place, jit
+from jaxreplay._items.pool import Pool
+from jaxreplay._items.ranked import Ranked
+from jaxreplay._items.reservoir import Reservoir
 from jaxreplay._ops.stats import EpisodeStats, Stats
 from jaxreplay._options.hooks import EpisodeHook
 from jaxreplay._options.normalize import Normalize
@@ -26,6 +29,7 @@ from jaxreplay._stateful.buffer import StatefulBuffer
 from jaxreplay._stateful.rate import Closed, Rate
 from jaxreplay._step import Step, StepId, Transition
 from jaxreplay._store import Frames
+from jaxreplay._views.chunks import Chunks
 from jaxreplay._views.episodes import Episodes
 from jaxreplay._views.hindsight import Hindsight
 from jaxreplay._views.steps import Steps
@@ -37,6 +41,7 @@ __version__ = "0.4.0"
 
 __all__ = [
     "Buffer",
+    "Chunks",
     "Closed",
     "EpisodeHook",
     "EpisodeStats",
@@ -45,10 +50,13 @@ __all__ = [
     "Hindsight",
     "Normalize",
     "Offload",
+    "Pool",
     "Priority",
     "Queue",
+    "Ranked",
     "Rate",
     "Recent",
+    "Reservoir",
     "Sample",
     "ShardedBuffer",
     "State",

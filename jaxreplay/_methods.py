@@ -126,8 +126,8 @@ class Methods:
                 `Transitions` with no `hindsight` has that of the first declared one.
             beta: Replaces `Priority.beta` for this call. It may be traced.
             sampler: Draws for this call: `Uniform()`, or another that keeps no state.
-            fields: Top-level fields of the view's `data`. The others are `None`, and are read only
-                if one of these needs them.
+            fields: Fields of the view's `data`, or paths such as `"obs/state"`. The other leaves
+                are `None`, and are read only if one of these needs them.
 
         Examples:
             >>> buffer = Buffer(8)
@@ -291,8 +291,8 @@ class Methods:
 
         Args:
             state: The state to read.
-            fields: Names of `Step` fields, or of a plain item's keys or attributes. Only these
-                are read, and the others are `None`.
+            fields: Fields of a `Step` or of a plain item, or paths such as `"obs/state"`. Only
+                these are read, and the other leaves are `None`.
 
         Examples:
             >>> buffer = Buffer(3)

@@ -50,9 +50,10 @@ SHUFFLED = (
 )
 
 
-def _reads_several(rule: Rule) -> bool:
-    """Whether a row may have more steps than its anchor."""
-    return bool(rule.before or rule.after or rule.lookahead != 0)
+def _reads_several(view: View) -> bool:
+    """Whether a row may have more steps than its anchor. A view's own `before` is in no rule."""
+    rule = view.rule()
+    return bool(rule.before or rule.after or rule.lookahead != 0 or getattr(view, "before", 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Spec:
     @property
     def reads_several_steps(self) -> bool:
         """Whether a declared view or an option depends on which step follows which."""
-        views = any(_reads_several(view.rule()) for view in self.views)
+        views = any(map(_reads_several, self.views))
         return views or self.finished_only or bool(history_of(self.frames))
 
     @property
@@ -125,7 +126,7 @@ class Spec:
             if given.plain and leaf.dtype == bool and path.rpartition("/")[2] in _END_FLAGS
         ]
         for view in self.views if flags else ():
-            if (rule := view.rule()).within_episode and _reads_several(rule):
+            if view.rule().within_episode and _reads_several(view):
                 return (
                     f"The example is a plain item, so its {flags[0]!r} ends no episode, and rows "
                     f"of {view!r} will cross it. Give init and add a Step(obs=..., terminated=...) "
@@ -185,7 +186,7 @@ class Spec:
 
         rules = [view.rule() for view in (*self.views, Steps())]
         stacks = bool(self.frames and (self.frames.stack or 1) > 1)
-        reads_runs = stacks or any(map(_reads_several, rules))
+        reads_runs = stacks or any(map(_reads_several, self.views))
         ring = Ring(self.capacity, self.num_envs or 1, reads_runs, history_of(self.frames))
         frames: Any = self.frames and FrameLayout(
             self.frames, schema.fields["obs"], "next_obs" in schema.fields, ring
@@ -251,7 +252,7 @@ class Spec:
     ) -> Choice:
         """Validates a call's `view=`, `sampler=`, `beta=` and `fields=`, and fills in defaults."""
         view, declared = (self.views[0], [0]) if view is None else self._find(layout, view)
-        if layout.given.is_shuffled and _reads_several(view.rule()):
+        if layout.given.is_shuffled and _reads_several(view):
             raise ValueError(SHUFFLED)
         if sampler is None:
             sampler = self.parts.samplers[-1] if 0 in declared else UNIFORM

@@ -1,8 +1,8 @@
 """Returns, advantages and recurrences over the rows of a tape or a window.
 
-All but `segments` take one sequence, with time on axis 0; use `jax.vmap` for a batch. They are
-parallel scans of depth `log L`, and differentiable. Nothing passes from one episode to another or
-out of padding, not even a NaN, in values or in gradients.
+All but `segments` and `pack` take one sequence, with time on axis 0; use `jax.vmap` for a batch.
+They are parallel scans of depth `log L`, and differentiable. Nothing passes from one episode to
+another or out of padding, not even a NaN, in values or in gradients.
 """
 
 import functools
@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay import _arguments
-from jaxreplay._arrays.indexing import zero_unless
+from jaxreplay._arrays.indexing import align, iota, running_sum, zero_unless
 from jaxreplay._arrays.returns import against, float_dtype, spread
 from jaxreplay._sample import Sample
 from jaxreplay._schema import cast_flag
 from jaxreplay._step import PyTree, Step, valid_where
+from jaxreplay._xla import vary_like
 
-__all__ = ["advantages", "associative_scan", "discounted_returns", "segments"]
+__all__ = ["advantages", "associative_scan", "discounted_returns", "pack", "segments"]
 
 
 def associative_scan(
@@ -116,8 +117,8 @@ def advantages(
 
     ```
     d[t] = reward[t] + c[t] * next_value[t] - value[t]
-    A[t] = d[t]                              if t is a last step
-    A[t] = d[t] + lambda_ * c[t] * A[t + 1]  otherwise
+    A[t] = d[t]                                 if t is a last step
+    A[t] = d[t] + lambda_[t] * c[t] * A[t + 1]  otherwise
     ```
 
     `c` and last steps are as in `discounted_returns`. No gradient is stopped, so wrap the result
@@ -130,7 +131,8 @@ def advantages(
             the final observation and not the next episode's first. Not read at a termination.
         mask: `[L]`, false on padding. By default there is none.
         gamma: A scalar from 0 to 1, which may be traced.
-        lambda_: Likewise. 0 gives one-step errors, and 1 returns minus values.
+        lambda_: Likewise. 0 gives one-step errors, and 1 returns minus values. It may also be
+            `[L]`, one for each step, as the traces of V-trace and Retrace are.
 
     Returns:
         `A`, like `reward` and 0 on padding, in float32, or float64 if an input is.
@@ -146,7 +148,14 @@ def advantages(
         + sequence.bootstrap(next_value, sequence.mask)
         - sequence.read("value", value, sequence.mask)
     )
-    lambda_decay = _decay("lambda_", lambda_, error.dtype)
+    if isinstance(lambda_, list | tuple) or getattr(lambda_, "ndim", 0):
+        if (lambda_ := jnp.asarray(lambda_, error.dtype)).shape != sequence.last.shape:
+            raise ValueError(
+                f"lambda_ must be a scalar or of shape {sequence.last.shape}, got {lambda_.shape}."
+            )
+        lambda_decay = align(1 - zero_unless(~sequence.last, lambda_), error)
+    else:
+        lambda_decay = _decay("lambda_", lambda_, error.dtype)
     return _sum_backwards(error, lambda_decay + (1 - lambda_decay) * sequence.decay, sequence.last)
 
 
@@ -175,16 +184,86 @@ def segments(sample: Sample, length: int, count: int | None = None) -> tuple[Sam
         >>> batch.data.obs.tolist(), int(needed)
         ([[10, 11], [12, 0], [10, 0], [0, 0]], 3)
     """
+    _check_rows("segments", sample)
+    count = sample.mask.size if count is None else _arguments.integer("count", count)
+    return _segments(sample, _arguments.integer("length", length), count)
+
+
+def pack(sample: Sample, length: int, count: int) -> tuple[Sample, Array, Array]:
+    """Lays the episodes of a sample end to end in rows, so that little padding is left.
+
+    Each goes whole into the first row that has room, the longest first. So tapes can be drawn by
+    `Episodes` with any sampler. Short episodes are the ones left over, so choose a `count` at which
+    that is rare, and after `take` carry them over to the next call.
+
+    Args:
+        sample: A batch-major sample `[B, L, ...]`, with an episode in each row. A part of an
+            episode is made one of its own: its timesteps start at 0, and it ends truncated.
+        length: Steps in a row of the result.
+        count: Rows of the result.
+
+    Returns:
+        A sample `[count, length, ...]` with padding at the ends of its rows; each step's row in
+        `sample`, `[count, length]` with -1 on padding; and which rows found no room, `[B]`. A row
+        has the `anchor` and `probability` of its first episode, and a `weight` of 1: the weight of
+        each step is `sample.weight[row]`.
+
+    Examples:
+        >>> from jaxreplay import Buffer, Episodes
+        >>> buffer = Buffer(8, view=Episodes(2))
+        >>> steps = Step(obs=[10, 20, 21], terminated=[True, False, True])
+        >>> state = buffer.extend(buffer.init(Step(0)), steps)
+        >>> episodes = buffer.read(state, StepId(env=[0, 0], step=[0, 1]))
+        >>> tape, row, left_over = pack(episodes, length=4, count=1)
+        >>> tape.data.obs.tolist(), row.tolist(), left_over.tolist()
+        ([[20, 21, 10, 0]], [[1, 1, 0, -1]], [False, False])
+    """
+    _check_rows("pack", sample)
+    if not sample.mask.size:
+        raise ValueError("pack needs a sample with at least one row.")
+    return _pack(sample, _arguments.integer("length", length), _arguments.integer("count", count))
+
+
+def _check_rows(function: str, sample: Any) -> None:
     if not isinstance(sample, Sample):
         raise TypeError(f"sample must be a Sample, got a {type(sample).__name__}.")
     if sample.mask.ndim != 2 or sample.weight.shape != sample.mask.shape[:1]:
         raise ValueError(
-            f"segments needs rows [B, L], but mask has shape {sample.mask.shape} and weight "
+            f"{function} needs rows [B, L], but mask has shape {sample.mask.shape} and weight "
             f"{sample.weight.shape}. Sample with Tape, Windows or Episodes, and call time_major() "
             "only afterwards."
         )
-    count = sample.mask.size if count is None else _arguments.integer("count", count)
-    return _segments(sample, _arguments.integer("length", length), count)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _pack(sample: Sample, length: int, count: int) -> tuple[Sample, Array, Array]:
+    position = running_sum(sample.mask, 1) - 1
+    steps = position[:, -1] + 1
+
+    def place(used: Array, size: Array) -> tuple[Array, tuple[Array, Array]]:
+        row = jnp.where(size <= length - used, iota((count,)), count).min()
+        return used + jnp.where(iota((count,)) == row, size, 0), (
+            row,
+            used.at[row].get(mode="clip"),
+        )
+
+    order = jnp.argsort(-steps, stable=True)
+    placed = lax.scan(place, vary_like(jnp.zeros(count, jnp.int32), steps), steps[order])[1]
+    row, start = (jnp.zeros_like(steps).at[order].set(x, unique_indices=True) for x in placed)
+
+    first, last = position == 0, position == steps[:, None] - 1
+    data, timestep = sample.data, sample.timestep
+    if isinstance(data, Step):
+        if data.truncated is not None:
+            ends = last if data.terminated is None else last & ~data.terminated
+            data = data.replace(truncated=data.truncated | ends)
+        data = data.replace(first=None if data.first is None else data.first | first)
+    opening = jnp.where(first & sample.mask, timestep, 0).max(1, keepdims=True)
+    own = sample._replace(
+        data=data, timestep=jnp.where(timestep == opening + position, position, timestep)
+    )
+    tapes, source = _rearranged(own, row[:, None], start[:, None] + position, (count, length))
+    return tapes._replace(weight=tapes.mask[:, 0].astype(jnp.float32)), source, row == count
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -193,11 +272,17 @@ def _segments(sample: Sample, length: int, count: int) -> tuple[Sample, Array]:
     start = lax.cummax(jnp.where(sample.mask, jnp.where(sample.first, time, 0), time + 1), axis=1)
     position = (time - start) % length
     opened = jnp.cumsum(sample.mask & (position == 0), dtype=jnp.int32)
-    segment = jnp.where(sample.mask.ravel(), opened - 1, count)
-    source = jnp.full((count, length), -1, jnp.int32)
-    source = source.at[segment, position.ravel()].set(
-        jnp.arange(sample.mask.size, dtype=jnp.int32), mode="drop"
-    )
+    segment = opened.reshape(position.shape) - 1
+    return _rearranged(sample, segment, position, (count, length))[0], opened[-1]
+
+
+def _rearranged(
+    sample: Sample, to_row: Array, to_column: Array, shape: tuple[int, int]
+) -> tuple[Sample, Array]:
+    """Moves each real step to a place in `shape`, if that exists. Also returns the old rows."""
+    index = iota((sample.mask.size,)).reshape(sample.mask.shape)
+    at = jnp.where(sample.mask, to_row, shape[0]), to_column
+    source = jnp.full(shape, -1, jnp.int32).at[at].set(index, mode="drop")
     mask = source >= 0
     row, column = jnp.divmod(jnp.maximum(source, 0), sample.mask.shape[1])
 
@@ -211,7 +296,8 @@ def _segments(sample: Sample, length: int, count: int) -> tuple[Sample, Array]:
     probability, weight = zero_unless(mask[:, 0], sampling)
     id = valid_where(mask, id)
     anchor = valid_where(mask[:, 0], anchor)
-    return Sample(data, mask, id, timestep, anchor, probability, weight, return_to_go), opened[-1]
+    moved = Sample(data, mask, id, timestep, anchor, probability, weight, return_to_go)
+    return moved, jnp.where(mask, row, -1)
 
 
 class _Sequence(NamedTuple):

@@ -6,6 +6,7 @@ import pytest
 
 from jaxreplay import (
     Buffer,
+    Chunks,
     EpisodeHook,
     Episodes,
     Frames,
@@ -57,6 +58,10 @@ SETTINGS = {
     ),
     "chosen": (
         {"view": Windows(2), "sampler": Uniform(replace=False), "frames": Frames(2, only="image")},
+        True,
+    ),
+    "chunks": (
+        {"view": Chunks({"obs": [-1, 0], "action": range(4)}), "priority": Priority()},
         True,
     ),
     "long windows": ({"view": Windows(256, episodes="pad")}, True),

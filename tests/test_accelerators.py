@@ -29,6 +29,7 @@ from jaxreplay import (
 from jaxreplay._inplace import copies, lowering
 from jaxreplay._inplace.hlo import Array, Hlo
 from jaxreplay._inplace.targets import TARGETS, missing_compiler
+from tests.items import loops as item_loops
 from tests.loops import SETTINGS, Loop
 
 KEY = jax.random.key(0)
@@ -118,6 +119,15 @@ def test_a_warm_up_cond_around_a_priority_update(target):
     loop = Loop("derived next_obs", 100_000)
     run = jaxreplay.jit(functools.partial(loop.run, body=loop.warm_up), donate_argnums=0)
     assert_in_place(run, jax.eval_shape(loop.init), KEY, target=target)
+
+
+@on_h100
+@pytest.mark.parametrize("name", item_loops.NAMES)
+def test_stores_of_items(target, name):
+    loop, device = item_loops.Loop(name, 100_000), absent_devices(target)[0]
+    state = jax.eval_shape(loop.init)
+    assert_in_place(loop.run, state, KEY, target=device)
+    assert len(Hlo(lowering.lower(loop.run, (state, KEY), device).compile().as_text()).loops()) == 1
 
 
 @on_tpu

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import device, learner, ours, report, rows, stalls
+from benchmarks import checks, device, learner, ours, report, rows, stalls
 from benchmarks.data import MAX_RUNS, Stream
 from benchmarks.timing import FLOOR, OURS, Loop, Runner, measure
 
@@ -17,12 +17,12 @@ pytestmark = pytest.mark.slow
 
 
 def _idle():
-    return Runner(tuple, 1)
+    return Runner(tuple, 1, checks.finite)
 
 
 def _failing(after_runs):
     runs = itertools.count()
-    return Runner(lambda: 1 / (next(runs) < after_runs), 1)
+    return Runner(lambda: 1 / (next(runs) < after_runs), 1, checks.finite)
 
 
 def _main(folder, *args):
@@ -87,14 +87,38 @@ def test_a_peer_that_fails_is_skipped_by_name():
         "absent": lambda: __import__("no_such_peer"),
         "at the start": lambda: _failing(0),
         "while timed": lambda: _failing(2),
+        "wrong": lambda: Runner(lambda: np.nan, 1, checks.finite),
         "sound": _idle,
     }
     outcome = measure(builders, 3)
     assert list(outcome.results) == [OURS, "sound"]
     text = report.lines("work", outcome)
     assert "| absent |  |  |  | skipped: no_such_peer is not installed |" in text
-    assert "| at the start |  |  |  | skipped: it failed with ZeroDivisionError" in text
-    assert "| while timed |  |  |  | skipped: it failed with ZeroDivisionError" in text
+    assert "| at the start |  |  |  | FAILED: ZeroDivisionError" in text
+    assert "| while timed |  |  |  | FAILED: ZeroDivisionError" in text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x | {"weight": np.float32("inf")}, r"\['weight'\] is not finite"),
+        (lambda x: jax.tree.map(lambda x: x[[0] * len(x)], x), "only 1 distinct"),
+        (lambda x: jax.tree.map(np.zeros_like, x), "no stored steps"),
+        (lambda x: x | {"obs": np.roll(x["obs"], 1, 0)}, "no stored steps"),
+        (lambda x: x | {"mask": x["terminated"]}, "masked"),
+    ],
+)
+def test_a_batch_that_is_wrong_is_noticed(spoil, message):
+    stream = Stream(4, 400)
+    batch = jax.tree.map(np.concatenate, stream.whole())
+    checks.batch(stream, batch)
+    with pytest.raises(checks.WrongOutput, match=message):
+        checks.batch(stream, spoil(batch))
+
+
+@pytest.mark.parametrize("name", ["prioritized 3-step", "chunks", "reservoir", "level replay"])
+def test_our_loops_pass_the_checks(name):
+    assert OURS in measure({OURS: rows.ROWS[name].builders(0.01)[OURS]}, 2).results
 
 
 def test_our_failure_ends_the_run_and_keeps_earlier_rows(tmp_path, monkeypatch):
@@ -154,7 +178,7 @@ def test_the_queue_row_takes_exactly_the_steps_just_added():
 
 @pytest.mark.parametrize("one_call", [True, False])
 def test_the_learner_row_learns(one_call, monkeypatch):
-    monkeypatch.setattr(learner, "learning", lambda stream, step: step)
+    monkeypatch.setattr(learner, "learning", lambda stream, step, sample: step)
     stream, weights = Stream(2, 20), np.zeros((17, learner.OUTPUTS), np.float32)
     step = ours.learning(stream, 8, one_call=one_call)
     assert step(weights, stream.first).sum() > 0  # All rewards and observations are positive.

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jaxreplay
@@ -18,7 +19,15 @@ for package in ("flax", "optax", "gymnax", "gymnasium", "safetensors", "tqdm"):
 plt = pytest.importorskip("matplotlib.pyplot")
 
 EXAMPLES = Path(jaxreplay.__file__).parent / "examples"
-NAMES = ["dqn", "rainbow", "hindsight", "contrastive", "gymnasium_dqn", "sac", "apex"]
+NAMES = ["dqn", "rainbow", "hindsight", "contrastive", "gymnasium_dqn", "sac", "apex", "nfsp"]
+
+
+@pytest.fixture(autouse=True)
+def _no_cache_in_the_users_folder(monkeypatch):
+    before = jax.config.jax_compilation_cache_dir
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", before or "")
+    yield
+    jax.config.update("jax_compilation_cache_dir", before)
 
 
 @pytest.fixture
@@ -150,6 +159,20 @@ def test_apex_resumes_at_another_ratio_after_a_kill(tmp_path, monkeypatch):
     assert int(re.search(r"after round \d+: (\d+) steps stored", output)[1]) > 1000
     assert "actor 0 died" in output
     assert final_return(output) > 100  # Random play scores about 22.
+
+
+@pytest.mark.slow
+def test_nfsp_approaches_an_equilibrium(run, loops, optimised):
+    output = run("nfsp", "--steps", 512_000)
+    assert float(re.search(r"with a reservoir: (\S+)", output)[1]) < 0.15  # Uniform play has 0.46.
+    assert len(loops) == 2
+
+
+def test_the_exploitability_of_kuhn_poker_is_exact():
+    exploitability = runpy.run_path(str(EXAMPLES / "nfsp.py"))["exploitability"]
+    equilibrium = np.array([[0.2, 1 / 3, 0, 0], [0, 0, 1 / 3, 0.2 + 1 / 3], [0.6, 1, 1, 1]])
+    assert exploitability(equilibrium) == pytest.approx(0, abs=1e-12)
+    assert exploitability(np.full((3, 4), 0.5)) == pytest.approx(11 / 24)
 
 
 def test_contrastive_distances_keep_full_precision_on_an_accelerator():

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreplay import Buffer, Step, Tape, Windows
-from jaxreplay.sequences import advantages, associative_scan, discounted_returns, segments
+from jaxreplay import Buffer, Episodes, Step, Tape, Windows
+from jaxreplay.sequences import advantages, associative_scan, discounted_returns, pack, segments
 
 KEY = jax.random.key(0)
 GAMMA, LAMBDA = 0.9, 0.7
@@ -219,3 +219,69 @@ def test_bad_input():
         associative_scan(jnp.add, {"h": ones[:2]}, flags)
     with pytest.raises(ValueError, match="combine must return"):
         associative_scan(lambda a, b: jnp.stack([a, b]), ones, flags)
+
+
+def test_lambda_may_differ_for_each_step():
+    rng = np.random.default_rng(0)
+    reward, value, next_value = rng.normal(size=(3, 9, 2))
+    ends, trace = np.arange(9) == 3, rng.random(9)
+    trace[[3, 8]] = np.nan  # Nothing follows these steps.
+    want = reward + GAMMA * next_value - value
+    for t in reversed(range(8)):
+        want[t] += 0 if ends[t] else trace[t] * GAMMA * want[t + 1]
+    steps = Step(None, reward=reward, truncated=ends)
+    got = advantages(steps, value, next_value, gamma=GAMMA, lambda_=trace)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
+    with pytest.raises(
+        ValueError, match=r"lambda_ must be a scalar or of shape \(9,\), got \(8,\)"
+    ):
+        advantages(steps, value, next_value, gamma=GAMMA, lambda_=trace[1:])
+
+
+def _episodes(lengths, view):
+    """Episode `i` has the observations `100 * i + t`."""
+    obs = np.concatenate([100 * i + np.arange(n) for i, n in enumerate(lengths)])
+    steps = Step(obs, terminated=np.append(obs[1:] % 100 == 0, True), first=obs % 100 == 0)
+    buffer = Buffer(256, view=view)
+    padded = jax.tree.map(lambda x: np.resize(x, 256), steps)
+    state = buffer.init(jax.tree.map(lambda x: x[0], steps))
+    return buffer, buffer.extend(state, padded, np.arange(256) < len(obs))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pack_is_first_fit_of_the_longest_first(seed):
+    buffer, state = _episodes(np.random.default_rng(seed).integers(1, 10, 12), Episodes(9))
+    batch = jax.device_get(buffer.read(state, buffer.epoch(state, KEY, 14)))
+    batch = jax.tree.map(lambda x: x[0], batch)  # Its last two rows are masked.
+    rows, left_over = [[] for _ in range(5)], []
+    for i in sorted(range(14), key=lambda i: -batch.mask[i].sum()):
+        steps = [(i, x) for x in batch.data.obs[i][batch.mask[i]].tolist()]
+        if (row := next((x for x in rows if len(x) + len(steps) <= 8), None)) is None:
+            left_over.append(i)
+        else:
+            row += steps
+    want = np.array([row + [(-1, 0)] * (8 - len(row)) for row in rows])
+    tape, source, no_room = jax.device_get(pack(batch, 8, 5))
+    np.testing.assert_array_equal(np.stack([source, tape.data.obs], -1), want)
+    assert np.flatnonzero(no_room).tolist() == sorted(left_over)
+    assert (tape.mask == (source >= 0)).all() and (tape.weight == tape.mask[:, 0]).all()
+    assert (tape.first == tape.data.first).all() and (tape.timestep == tape.data.obs % 100).all()
+    assert not tape.data.truncated.any()
+
+
+def test_pack_keeps_parts_of_episodes_apart():
+    buffer, state = _episodes([9], Episodes(3, start="uniform"))
+    tape, *_ = pack(buffer.sample(state, KEY, 8), 6, 4)
+    assert (tape.first == (np.arange(6) % 3 == 0)).all() and (tape.first == tape.data.first).all()
+    assert ((tape.data.terminated ^ tape.data.truncated) == (np.arange(6) % 3 == 2)).all()
+    with pytest.raises(ValueError, match="pack needs rows"):
+        pack(buffer.contents(state), 6, 4)
+
+
+@pytest.mark.parametrize("length", [8, 100])
+def test_pack_leaves_little_padding(length):
+    buffer, state = _episodes([1], Episodes(length))
+    batch = buffer.sample(state, KEY, 48)
+    masks = np.arange(length) < np.random.default_rng(0).integers(1, length + 1, (20, 48, 1))
+    tapes, _, left_over = jax.vmap(lambda mask: pack(batch._replace(mask=mask), length, 16))(masks)
+    assert left_over.any(1).all() and tapes.mask.mean() > 0.9

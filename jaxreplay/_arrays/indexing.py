@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from jaxreplay._xla import as_bits, from_bits, is_key, once, once_unless_on_gpu, shortcut
 
+_FEW = 128  # Up to so many, comparing all pairs is faster than sorting.
+
 
 def signed(difference: Array) -> Array:
     """Reads the difference of two wrapping uint32 counters as an int32."""
@@ -75,6 +77,15 @@ def running_sum(x: Array, axis: int = 0) -> Array:
 
 def running_max(x: Array, axis: int = 0) -> Array:
     return x if x.shape[axis] == 1 else lax.cummax(x, axis % x.ndim)
+
+
+def is_last(x: Array) -> Array:
+    """Which of `[N]` integers are not repeated later."""
+    position = iota(x.shape)
+    if len(x) <= _FEW:
+        return ~((x[:, None] == x[None]) & (position[:, None] < position[None])).any(1)
+    x, order = lax.sort((x, position), num_keys=2)
+    return jnp.ones(x.shape, bool).at[order[:-1]].set(x[:-1] != x[1:], unique_indices=True)
 
 
 def bisect(holds: Callable[[Array], Array], shape: tuple[int, ...], limit: int) -> Array:

@@ -61,6 +61,22 @@ def scale(high: Array, low: Array, bound: Array) -> Array:
     return _high_word(high, bound) + unsigned(carry)
 
 
+def scale_wide(high: Array, low: Array, bound_high: Array, bound_low: Array) -> tuple[Array, Array]:
+    """Like `scale`, for a 64-bit bound. Returns the two words of the result."""
+    middle = [_high_word(low, bound_low), low * bound_high, high * bound_low]
+    lower = [high * bound_high, _high_word(low, bound_high), _high_word(high, bound_low)]
+    carry, result = _sum_with_carry([*lower, _sum_with_carry(middle)[0]])
+    return _high_word(high, bound_high) + carry, result
+
+
+def _sum_with_carry(words: list[Array]) -> tuple[Array, Array]:
+    carry, total = jnp.zeros_like(words[0]), words[0]
+    for word in words[1:]:
+        total += word
+        carry += unsigned(total < word)
+    return carry, total
+
+
 def uniform_integers(key: Array, bound: Array, shape: tuple[int, ...], stream: int = 0) -> Array:
     """Draws int32s in `[0, bound)` from 64 bits each, or 0 where `bound` is 0.
 

@@ -18,7 +18,23 @@ from jaxreplay._arrays import random
 FAN_OUT = 16
 _LARGEST_NOT_KEPT = 256
 
+# Within these bounds the sum of 2**31 masses is finite, and no positive mass is rounded to 0.
+SMALLEST_MASS = 2.0**-96
+LARGEST_MASS = 2.0**96
+
 Tree = tuple[Array, ...]
+
+
+def clipped(mass: Array) -> Array:
+    """As a leaf: float32, and 0 for NaN or below 0."""
+    # Compare the bits, since XLA takes a subnormal float for 0.
+    is_positive = (mass.view(f"int{8 * mass.dtype.itemsize}") > 0) & ~jnp.isnan(mass)
+    return jnp.where(is_positive, mass.clip(SMALLEST_MASS, LARGEST_MASS), 0).astype(jnp.float32)
+
+
+def of(leaves: Array) -> Tree:
+    """A tree that stores only its leaves, for a single draw."""
+    return (jnp.pad(_bits(leaves), (0, -len(leaves) % _xla.ROW)).reshape(-1, _xla.ROW),)
 
 
 def zeros(leaves: int) -> Tree:

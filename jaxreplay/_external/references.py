@@ -20,6 +20,7 @@ class Reference:
     """
 
     __slots__ = ("code", "path")
+    stands_for_an_array = True  # So users' paths end here.
 
     def __init__(self, path: str, code: Any) -> None:
         self.path = path

@@ -1,18 +1,43 @@
 """Lowers a user's function and arguments for a given device."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreplay._items.pool import PoolState
+from jaxreplay._items.reservoir import ReservoirState
 from jaxreplay._state import State
+from jaxreplay._xla import is_key
 
 
-def states(tree: Any) -> list[State]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, State))
-    return [node for node in nodes if isinstance(node, State)]
+def is_state(node: Any) -> bool:
+    return isinstance(node, State | ReservoirState | PoolState)
+
+
+def states(tree: Any) -> list[Any]:
+    return list(filter(is_state, jax.tree.leaves(tree, is_state)))
+
+
+def bulk(state: Any) -> list[Any]:
+    """The arrays that must never be copied. A pool's calls may copy one number for each slot."""
+    if isinstance(state, State):
+        return state.bulk
+    leaves = [jax.eval_shape(_without_keys, _shape_of(x)) for x in jax.tree.leaves(state.data)]
+    if isinstance(state, PoolState):
+        return [x for x in leaves if x.size > math.prod(state.fills.shape)]
+    return [*leaves, state.fills]
+
+
+def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _without_keys(x: Any) -> Any:
+    return jax.random.key_data(x) if is_key(x) else x
 
 
 def _is_array(x: Any) -> bool:

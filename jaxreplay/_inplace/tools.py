@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 
@@ -10,7 +10,10 @@ from jaxreplay import _xla
 from jaxreplay._inplace import copies, lowering
 from jaxreplay._inplace.hlo import Array, Hlo
 from jaxreplay._inplace.targets import absent_devices
+from jaxreplay._items.pool import PoolState
 from jaxreplay._state import State
+
+S = TypeVar("S")
 
 _DONATE_FIX = "Donate the argument that holds the state: jax.jit(fn, donate_argnums=...)."
 _MASK_FIX = (
@@ -25,13 +28,13 @@ _ORDER_FIX = (
 )
 
 
-def after(state: State, *earlier: Any) -> State:
+def after(state: S, *earlier: Any) -> S:
     """Returns the same state, ordered after `earlier`, so that a write may follow a sample.
 
     XLA copies the store unless it can see that a sample is finished before the next write begins.
 
     Args:
-        state: Any buffer's state.
+        state: That of a buffer, a `Reservoir` or a `Pool`.
         *earlier: Samples, or other pytrees of arrays, that were read from it.
 
     Examples:
@@ -42,12 +45,17 @@ def after(state: State, *earlier: Any) -> State:
         ...     return buffer.add(after(state, batch), 1.0), batch
         >>> assert_in_place(step, buffer.init(0.0), jax.random.key(0))
     """
-    if not isinstance(state, State):
+    if not lowering.is_state(state):
         raise TypeError(
             f"state must be a buffer's state, got {type(state).__name__}. It comes first."
         )
     arrays = [x for x in jax.tree.leaves(earlier) if isinstance(x, jax.core.Tracer)]
-    return state.replace(counters=_xla.after(state.counters, arrays)) if arrays else state
+    if not arrays:
+        return state
+    if isinstance(state, State):
+        return cast(S, state.replace(counters=_xla.after(state.counters, arrays)))
+    name = "mask" if isinstance(state, PoolState) else "seen"  # Every write depends on it.
+    return cast(Any, state)._replace(**{name: _xla.after(getattr(state, name), arrays)})
 
 
 class _Jitted:
@@ -98,7 +106,7 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 def assert_in_place(
     fn: Callable[..., Any], *args: Any, target: str | jax.Device | None = None
 ) -> None:
-    """Compiles `fn(*args)` and fails if it would copy a buffer's store. It runs nothing.
+    """Compiles `fn(*args)` and fails if it would copy the store of a state. It runs nothing.
 
     A jitted `fn` is checked as it is. Any other is compiled by `jax.jit`, donating the arguments
     that hold a state. Copies are recognized by their size, so use the capacity that you train
@@ -124,11 +132,11 @@ def assert_in_place(
     lowered = lowering.lower(fn, args, device)
     arrays = copies.stores(Hlo(lowered.as_text(dialect="hlo", debug_info=True)))
     states = lowering.states((args, lowered.out_info))
-    arrays |= {Array.of(x) for state in states for x in state.bulk}
-    if not arrays:
+    arrays |= {Array.of(x) for state in states for x in lowering.bulk(state)}
+    if not (arrays or states):
         raise ValueError("fn neither takes nor returns a buffer's state. Pass it as an argument.")
 
-    found = copies.copies(Hlo(lowered.compile().as_text() or ""), arrays)
+    found = arrays and copies.copies(Hlo(lowered.compile().as_text() or ""), arrays)
     if not found:
         return
     given = [x for x in jax.tree.leaves(lowered.args_info) if not _xla.is_key(x)]

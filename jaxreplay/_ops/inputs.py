@@ -9,15 +9,15 @@ import numpy as np
 
 from jaxreplay import _arguments
 from jaxreplay._arrays.returns import float_dtype
-from jaxreplay._ops.read import Fields
-from jaxreplay._schema import Leaf, Shape, cast, cast_flag, leaf_of
+from jaxreplay._ops.fields import Paths
+from jaxreplay._schema import Field, Leaf, Shape, cast, cast_flag, leaf_of
 from jaxreplay._step import PyTree, Step, StepId
 from jaxreplay._store import Layout
 from jaxreplay._xla import is_key
 
 
 def owned(tree: PyTree) -> PyTree:
-    """Copies NumPy's arrays. JAX may read them after the call, when the caller has moved on."""
+    """Copies NumPy's arrays. JAX reads them asynchronously, and the caller may overwrite them."""
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
 
 
@@ -90,8 +90,12 @@ def length_of(layout: Layout, given: PyTree) -> int:
     """The size of the time axis of what `extend` was given."""
     name = "extras" if layout.given.plain else "obs"
     tree = given.obs if isinstance(given, Step) and name == "obs" else given
+    return leading_size(layout.given.fields[name], tree)
+
+
+def leading_size(field: Field, tree: PyTree) -> int:
     try:
-        leaves = layout.given.fields[name].treedef.flatten_up_to(tree)
+        leaves = field.treedef.flatten_up_to(tree)
     except (TypeError, ValueError):
         leaves = jax.tree.leaves(tree)
     # If something is wrong, any length will do: the full check then says what.
@@ -159,8 +163,8 @@ def with_offsets(id: Any, name: str, offset: Any) -> tuple[StepId, Any]:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, shape), (id, offset))
 
 
-def fields(given: Any) -> Fields | None:
-    return None if given is None else Fields(_arguments.several("fields", given, str, '"reward"'))
+def fields(given: Any) -> Paths | None:
+    return None if given is None else Paths(_arguments.several("fields", given, str, '"reward"'))
 
 
 def env_ids(value: Any, num_envs: int | None = None) -> np.ndarray:

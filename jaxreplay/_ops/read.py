@@ -12,21 +12,16 @@ from jax import Array, lax
 
 from jaxreplay._arrays import random
 from jaxreplay._arrays.indexing import iota, locate, select, zero_unless
+from jaxreplay._ops.fields import Paths
 from jaxreplay._ops.op import Call, op
 from jaxreplay._ops.sampling import BoundSampler
 from jaxreplay._options.normalize import fixed_mean_and_std, normalized
 from jaxreplay._sample import Sample, map_ids
-from jaxreplay._schema import only_fields
 from jaxreplay._step import PyTree, Step, StepId, valid_where
 from jaxreplay._store import AnchorIndex, Rule, flags_of
 from jaxreplay._xla import Reads, after, materialized
 from jaxreplay.custom import Reader, Sampler, View
 from jaxreplay.custom._view import mask_rows
-
-
-@jax.tree_util.register_static
-class Fields(frozenset[str]):
-    """The top-level fields of a view's `data` that a call asks for."""
 
 
 class Choice(NamedTuple):
@@ -35,7 +30,7 @@ class Choice(NamedTuple):
     view: View
     sampler: Sampler
     beta: Any  # `None` for a sampler with no importance weights.
-    fields: Fields | None = None
+    fields: Paths | None = None
 
 
 def importance(mass: Array, smallest: Array, beta: Any) -> Array:
@@ -85,7 +80,7 @@ class _Batch:
         reader = Reader(self.anchors.store, self.anchors, self._keys(), self.normalize, reads)
         rows = mask_rows(view, view.rows(reader, anchor), reads.before(valid))
         if self.choice.fields is not None:  # XLA drops the gathers of the others.
-            rows = rows.replace(data=only_fields(rows.data, self.choice.fields, f"{view!r}'s data"))
+            rows = rows.replace(data=self.choice.fields.keep(rows.data, f"{view!r}'s data"))
         if self.call.state.layout.has_separate_obs:
             rows = rows.replace(data=materialized(rows.data))
         if self.choice.fields is not None:  # Each has its own gather, which a write must follow.
@@ -150,7 +145,7 @@ def read(call: Call, id: StepId, key: Array | None, choice: Choice) -> Sample[An
 
 
 @op(out=1, writes=False)
-def contents(call: Call, *, fields: frozenset[str] | None) -> Sample[Any]:
+def contents(call: Call, *, fields: Paths | None) -> Sample[Any]:
     store = call.state.store.replace(reading="bulk")
     ago = store.size[None] - iota((store.layout.ring.capacity, len(store.size)))
     id = store.ago(ago)
@@ -159,7 +154,7 @@ def contents(call: Call, *, fields: frozenset[str] | None) -> Sample[Any]:
     mass = sampler.mass(id.env, sampler.index.age(id))
     probability = zero_unless(mass > 0, mass / sampler.total() / call.devices)
     # XLA drops the gathers of the other fields.
-    data = rows.data if fields is None else only_fields(rows.data, fields, "The item")
+    data = rows.data if fields is None else fields.keep(rows.data, "The item")
     id = call.global_ids(rows.id)
     weight = rows.mask.astype(jnp.float32)
     steps = Sample(data, rows.mask, id, rows.timestep, id, probability, weight, rows.return_to_go)

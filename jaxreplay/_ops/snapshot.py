@@ -13,6 +13,7 @@ from jax.tree_util import keystr
 from jaxreplay._arguments import described
 from jaxreplay._arrays.indexing import iota, select
 from jaxreplay._arrays.moments import Moments, Total
+from jaxreplay._arrays.sum_tree import LARGEST_MASS, SMALLEST_MASS
 from jaxreplay._config import name_in_saves
 from jaxreplay._ops.op import Parts
 from jaxreplay._ops.sampling import BoundSampler, initial_masses
@@ -22,8 +23,6 @@ from jaxreplay._options.return_to_go import write_returns
 from jaxreplay._state import State
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import (
-    LARGEST_MASS,
-    SMALLEST_MASS,
     AnchorIndex,
     Change,
     Cursor,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._arrays import memory, sum_tree
-from jaxreplay._arrays.indexing import count, iota, running_sum
+from jaxreplay._arrays.indexing import count, iota, is_last, running_sum
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._ops.op import Call, Op, Parts, op
 from jaxreplay._ops.sampling import BoundSampler, initial_masses
@@ -289,9 +289,8 @@ def write(call: Call, id: StepId, mask: Array, values: dict[str, Any]) -> State:
         mask = (mask & store.holds(id)).ravel()
         # Backends differ on which of two writes to one slot wins, so all but the last are dropped.
         slot = jnp.where(mask, store.layout.ring.slot(store.cursor, *id).ravel(), -1)
-        slot, order = lax.sort((slot, iota(slot.shape)), num_keys=2)
-        is_last = jnp.ones_like(mask).at[order[:-1]].set(slot[:-1] != slot[1:], unique_indices=True)
-        return state.replace(store.overwrite(id, (mask & is_last).reshape(id.env.shape), values))
+        mask = (mask & is_last(slot)).reshape(id.env.shape)
+        return state.replace(store.overwrite(id, mask, values))
 
     state = _with_edited(call.routed_write(local, call.state, id, mask, values), mask)
     return state.replace(writes=state.entries["writes"] + 1) if state.layout.schema.plain else state

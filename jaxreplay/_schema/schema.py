@@ -10,34 +10,13 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxreplay import _arguments
 from jaxreplay._schema.casting import Leaf, Shape, cast, cast_flag, flag_array, is_float, leaf_of
+from jaxreplay._schema.paths import children, names
 from jaxreplay._step import PyTree, Step
 
 FLAGS = ("terminated", "truncated", "first")
 MAX_LEAVES = 1024
 MAX_DEPTH = 64
-
-
-def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
-    """A path without its container types, so that a dict can name part of a dataclass."""
-    return tuple(keystr((key,), simple=True) for key in path)
-
-
-def _children(tree: PyTree) -> tuple[dict[str, PyTree], Any]:
-    """The fields of a `Step`, or of a plain item, by name."""
-    found, treedef = jax.tree.flatten_with_path(tree, lambda path, _: len(path) == 1, True)
-    return {_names(path)[0]: child for path, child in found if path}, treedef
-
-
-def only_fields(tree: PyTree, names: frozenset[str], what: str) -> PyTree:
-    """`tree` with `None` for its other fields. `what` names it in errors."""
-    children, treedef = _children(tree)
-    if not (known := tuple(name for name, child in children.items() if child is not None)):
-        raise ValueError(f"{what} is one array, which has no fields. Leave fields out.")
-    for name in sorted(names):
-        _arguments.choice("Each of fields", name, known)
-    return treedef.unflatten(child if name in names else None for name, child in children.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +52,7 @@ class Field:
     @property
     def slash_paths(self) -> list[str]:
         """The paths as users write them, such as `sensors/depth`."""
-        return ["/".join(_names(path)) for path in self.paths]
+        return ["/".join(names(path)) for path in self.paths]
 
     def under(self, argument: str, paths: tuple[str, ...]) -> list[bool]:
         """For each leaf of `obs`, whether it is at or below one of the paths in an argument."""
@@ -111,23 +90,23 @@ class Field:
 
     def find(self, tree: PyTree, position: int) -> Any:
         """What `tree` has at the path of one leaf, or `None`. Its other parts may be anything."""
-        for name in _names(self.paths[position]):
-            tree = _children(tree)[0].get(name)
+        for name in names(self.paths[position]):
+            tree = children(tree)[0].get(name)
         return tree
 
     def _match(self, name: str, tree: PyTree) -> dict[int, Any]:
-        known = {_names(path): i for i, path in enumerate(self.paths)}
+        known = {names(path): i for i, path in enumerate(self.paths)}
         found = jax.tree.leaves_with_path(
-            tree, lambda path, x: x is not None and _names(path) in known, is_leaf_takes_path=True
+            tree, lambda path, x: x is not None and names(path) in known, is_leaf_takes_path=True
         )
         for path, _ in found:
-            if _names(path) not in known:
+            if names(path) not in known:
                 expected = ", ".join(name + at for at in self.suffixes) or "nothing"
                 raise ValueError(
                     f"{name}{keystr(path)} is not a leaf of the example given to init, which has "
                     f"{expected} there. Leave it out, or add it to the example."
                 )
-        return {known[_names(path)]: value for path, value in found}
+        return {known[names(path)]: value for path, value in found}
 
     def _mismatch(self, name: str, tree: PyTree) -> ValueError:
         given = self._match(name, tree)

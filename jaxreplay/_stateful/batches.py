@@ -54,10 +54,17 @@ class _Drawn(NamedTuple):
 
 
 class Batches:
+    """Draws for `sample` and `take`.
+
+    Attributes:
+        resets: How often batches that were read ahead had to be dropped, as after `clear`.
+    """
+
     def __init__(self, runner: Runner, device: Any, prefetch: int) -> None:
         self.device = device
         self._runner = runner
-        self._prefetch = prefetch
+        self.prefetch = prefetch
+        self.resets = 0
         self._prefetched = collections.deque[_Drawn]()
         self._redraw = collections.deque[int]()  # Draws that were prefetched when a save was made.
         self._request: _Request = (0, None, None)
@@ -93,7 +100,7 @@ class Batches:
             nonlocal batch
             batch = batch or self._batch(ticket, request, beta)
             # Another learner may have been counted meanwhile.
-            runner.locked(self._count, ticket, _drawn_rows(batch))
+            runner.locked(self.count, ticket, drawn_rows(batch))
             return batch
 
         return runner.limiter.admit(attempt)
@@ -108,7 +115,7 @@ class Batches:
             batch = batch._replace(weight=_weights(batch.probability, beta))
         return batch
 
-    def _count(self, ticket: Ticket, rows: int) -> None:
+    def count(self, ticket: Ticket, rows: int) -> None:
         self._runner.limiter.check(ticket)
         self._runner.limiter.count_rows(rows)
 
@@ -197,7 +204,7 @@ class Batches:
 
         def peek() -> tuple[State, State, Sample[Any], int]:
             old, changed, batch, lease = runner.locked(draw)
-            rows = _drawn_rows(batch) if runner.limiter.rate else 0
+            rows = drawn_rows(batch) if runner.limiter.rate else 0
             return old, old.replace(**changed), self._delivered(batch, lease), rows
 
         with runner.hold:  # Or steps that keep coming would make every attempt fail.
@@ -222,7 +229,7 @@ class Batches:
                         runner.locked, runner.send, runner.advance, staging, adds, 0, args, {}
                     )
             (batch, *_), _ = runner.retry(runner.locked, self._draw_apart, 0, args)
-        if self._prefetch and beta is not None:
+        if self.prefetch and beta is not None:
             _weights(moved_to(self.device, batch.probability), beta)
         return moved_to(self.device, batch)
 
@@ -233,6 +240,7 @@ class Batches:
     def reset(self, redraw: Iterable[int] = ()) -> None:
         """Drops the prefetched batches. The next ones use the keys of the draws in `redraw`."""
         self._drop_prefetched()
+        self.resets += 1
         self._redraw = collections.deque(redraw)
         self._request = (0, None, None)
 
@@ -256,26 +264,30 @@ class Batches:
 
     def _group(self, nbytes: int) -> int:
         """At most about half of the prefetched, so that a group is drawn while others are used."""
-        most = 1 if self._runner.executor.sharding else min(self._prefetch // 2 + 1, _MAX_GROUP)
+        most = 1 if self._runner.executor.sharding else min(self.prefetch // 2 + 1, _MAX_GROUP)
         return max(min(most, _MAX_GROUP_BYTES // (nbytes + 1)), 1)
 
     def _next(self, request: _Request, beta: Any, nbytes: int) -> tuple[_Drawn, bool]:
         """Returns this call's batch and whether it is new. It also draws for the next calls."""
-        if not (self._prefetch and self._switch_to(request)):
+        if not (self.prefetch and self._switch_to(request)):
             return self._draw(request, beta, nbytes)[0], True
         is_new = not self._prefetched
-        while (self._redraw or not self._prefetched) and len(self._prefetched) <= self._prefetch:
+        while (self._redraw or not self._prefetched) and len(self._prefetched) <= self.prefetch:
             self._prefetched += map(self._started, self._draw(request, beta, nbytes))
         group = self._group(nbytes)
-        while len(self._prefetched) + group <= self._prefetch + 1:
+        while len(self._prefetched) + group <= self.prefetch + 1:
             self._prefetched += map(self._started, self._draw(request, beta, nbytes, group))
         return self._prefetched.popleft(), is_new
 
     def _started(self, drawn: _Drawn) -> _Drawn:
         if not (self.device or self._runner.leaves.has_leaves):
             return drawn
-        args = drawn.batch, drawn.lease, self.device, self._runner.device
-        return _Drawn(self._runner.leaves.in_background(_delivered, *args), None, *drawn[2:])
+        return _Drawn(self.on_its_way(drawn.batch, drawn.lease), None, *drawn[2:])
+
+    def on_its_way(self, batch: Any, lease: Any) -> Sample[Any] | Future[Sample[Any]]:
+        """Starts to read a batch's leaves from outside the state, and to move it to its device."""
+        args = batch, lease, self.device, self._runner.device
+        return self._runner.leaves.in_background(_delivered, *args)
 
     def _switch_to(self, request: _Request) -> bool:
         """Drops prefetched batches that do not match. Returns whether prefetching is worthwhile."""
@@ -322,7 +334,7 @@ def _delivered(batch: Sample[Any], lease: Lease, device: Any, store_device: Any)
     return moved_to(device, lease.resolve(batch, device or store_device))
 
 
-def _drawn_rows(batch: Sample[Any]) -> int:
+def drawn_rows(batch: Sample[Any]) -> int:
     """The rows that have an anchor."""
     return int(np.count_nonzero(np.asarray(batch.anchor.env) >= 0))
 

@@ -18,7 +18,7 @@ from jaxreplay import _arguments
 from jaxreplay._buffer import Buffer
 from jaxreplay._executor import Executor
 from jaxreplay._external.offload import Offload, OffloadedLeaves
-from jaxreplay._external.store import LeafStore, Lease
+from jaxreplay._external.store import LeafStore
 from jaxreplay._methods import Methods, executor_of
 from jaxreplay._ops.stats import EpisodeStats, Stats
 from jaxreplay._sample import Sample
@@ -32,6 +32,7 @@ from jaxreplay._state import State
 from jaxreplay._stateful.adds import Adds
 from jaxreplay._stateful.batches import Batches
 from jaxreplay._stateful.devices import Portable, moved_to, replicated
+from jaxreplay._stateful.epochs import Epochs
 from jaxreplay._stateful.jumps import Jumps
 from jaxreplay._stateful.learner import learner
 from jaxreplay._stateful.rate import Rate
@@ -403,13 +404,12 @@ class StatefulBuffer:
         arguments = {"last": last, "by": by, "at_least": at_least}
         self._runner.call(Methods.trim, **arguments, then=lambda _: self._batches.reset())
 
-    def _with_lease(self, result: T) -> tuple[T, Lease]:
-        return result, self._runner.leaves.lease(result)
-
     @entry_point
     def contents(self, *, fields: Sequence[str] | None = None) -> Sample[Any]:
         """As `Buffer.contents`. It stays on the store's device."""
-        steps, lease = self._runner.call(Methods.contents, fields=fields, then=self._with_lease)
+        steps, lease = self._runner.call(
+            Methods.contents, fields=fields, then=self._runner.with_lease
+        )
         return uninterrupted(lease.resolve, steps, self._runner.device, False)
 
     @entry_point
@@ -418,7 +418,9 @@ class StatefulBuffer:
     ) -> Sample[Any]:
         """As `Buffer.read`."""
         arguments = {"id": id, "view": view, "fields": fields}
-        rows, lease = self._runner.call_with_key(Methods.read, **arguments, then=self._with_lease)
+        rows, lease = self._runner.call_with_key(
+            Methods.read, **arguments, then=self._runner.with_lease
+        )
         return self._to_batch_devices(uninterrupted(lease.resolve, rows, self._runner.device))
 
     def epoch(
@@ -427,6 +429,55 @@ class StatefulBuffer:
         """As `Buffer.epoch`."""
         arguments = {"batch_size": batch_size, "view": view, "fields": fields}
         return self._runner.call_with_key(Methods.epoch, **arguments)
+
+    @entry_point
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        epochs: int | None = None,
+        drop_last: bool = True,
+        position: tuple[int, int, int] | None = None,
+        view: View | None = None,
+        fields: Sequence[str] | None = None,
+    ) -> Epochs:
+        """Returns an iterator over shuffled epochs, each with every anchor once.
+
+        It honours `prefetch`, and counts for a `Rate`. Rows that were evicted since their epoch
+        began are masked. The others have a `weight` of 1.
+
+        Args:
+            batch_size: `B`.
+            epochs: How many; by default it never ends.
+            drop_last: Leaves out an epoch's last rows if they fill no batch. Otherwise that batch
+                is padded with masked rows.
+            position: The `position` of an earlier iterator, which is three ints. With the same
+                data and seed, this one goes on from there.
+            view: As for `read`, and so is `fields`.
+
+        Examples:
+            >>> replay = StatefulBuffer(Buffer(8), 0)
+            >>> replay.extend([10, 11, 12, 13])
+            >>> sorted(x for batch in replay.batches(2, epochs=1) for x in batch.data.tolist())
+            [10, 11, 12, 13]
+        """
+        runner = self._runner
+        size = _arguments.integer("batch_size", batch_size)
+        runner.executor.per_device("batch_size", size)
+        epochs = None if epochs is None else _arguments.integer("epochs", epochs, 0)
+        drop_last = _arguments.boolean("drop_last", drop_last)
+        arguments: dict[str, Any] = {"view": view, "fields": fields}
+        check = functools.partial(self.buffer.epoch, batch_size=size, **arguments)
+        jax.eval_shape(check, runner.shapes, runner.key(0))
+        if position is None:
+            with runner.lock:
+                runner.draws += 1
+                position = runner.draws, 0, 0
+        numbers = np.asarray(position)
+        if numbers.shape != (3,) or numbers.dtype.kind not in "iu" or (numbers < 0).any():
+            raise TypeError(f"position must be that of an earlier iterator, got {position!r}.")
+        start = tuple(numbers.tolist())
+        return Epochs(runner, self._batches, size, epochs, drop_last, start, arguments)
 
     def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
         """As `Buffer.shift`."""

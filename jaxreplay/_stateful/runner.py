@@ -182,6 +182,10 @@ class Runner:
                     )
                     raise StoreLostError(self.lost) from error
 
+    def with_lease(self, result: T) -> tuple[T, Lease]:
+        """A `then` for `call`, if its result may refer to leaves outside the state."""
+        return result, self.leaves.lease(result)
+
     def fetch(self, x: Array) -> Any:
         """Waits for a result, and returns it as Python values. Call it outside the lock."""
         return self.retry(np.asarray, x).tolist()

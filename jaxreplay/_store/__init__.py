@@ -1,7 +1,14 @@
 """Where a step is, whether it is still stored, and which steps are anchors."""
 
 from jaxreplay._store.anchors import AnchorIndex, Change, EnvAndAge, update_spans
-from jaxreplay._store.bits import leaf_from_bits, pack, unpack
+from jaxreplay._store.bits import (
+    flat_bits,
+    leaf_from_bits,
+    pack,
+    refuse_gradients,
+    same_bits,
+    unpack,
+)
 from jaxreplay._store.episodes import Progress
 from jaxreplay._store.frames import (
     FrameLayout,
@@ -12,7 +19,7 @@ from jaxreplay._store.frames import (
     stacking_of,
 )
 from jaxreplay._store.layout import REVISION, Layout
-from jaxreplay._store.masses import LARGEST_MASS, SMALLEST_MASS, Masses
+from jaxreplay._store.masses import Masses
 from jaxreplay._store.ring import Cursor, Ring
 from jaxreplay._store.rule import WHOLE_EPISODES, Rule
 from jaxreplay._store.stacking import Stacking

@@ -19,18 +19,6 @@ from jaxreplay._store.rule import has_gaps
 from jaxreplay._store.store import Span
 from jaxreplay._xla import after
 
-# Within these bounds the sum of 2**31 masses is finite, and no positive mass is rounded to 0.
-SMALLEST_MASS = 2.0**-96
-LARGEST_MASS = 2.0**96
-
-
-def _clipped(mass: Array) -> Array:
-    # Compare the bits, since XLA takes a subnormal float for 0.
-    is_positive = (mass.view(f"int{8 * mass.dtype.itemsize}") > 0) & ~jnp.isnan(mass)
-    return jnp.where(is_positive, jnp.clip(mass, SMALLEST_MASS, LARGEST_MASS), 0).astype(
-        jnp.float32
-    )
-
 
 class Masses(NamedTuple):
     tree: sum_tree.Tree
@@ -59,12 +47,12 @@ class Masses(NamedTuple):
         age = anchors.age(id)
         written = mask & (age >= 0) & ~jnp.isnan(mass)
         leaf = after(anchors.slot(id.env, age), mass, axes=1)
-        tree = sum_tree.assign(self.tree, leaf, _clipped(mass), written, largest=True)
+        tree = sum_tree.assign(self.tree, leaf, sum_tree.clipped(mass), written, largest=True)
         return self._replace(tree=tree).tally(mass, mask, written)
 
     def tally(self, mass: Array, counted: Array, written: Array) -> "Masses":
         """Updates `ignored` by the masses that are `counted`, and `largest` by those `written`."""
-        largest = jnp.where(written, _clipped(mass), 0).max(initial=0)
+        largest = jnp.where(written, sum_tree.clipped(mass), 0).max(initial=0)
         ignored = unsigned(count(counted & ~(mass >= 0)))
         return Masses(self.tree, jnp.maximum(self.largest, largest), self.ignored + ignored)
 
@@ -108,7 +96,7 @@ class Masses(NamedTuple):
                 mass = mass_of(anchors.id_of_rank(env.ravel(), rank.ravel()))
                 entered = is_anchor & (mask & in_new_run).ravel()
                 masses = masses.tally(mass, entered, entered)
-                value = jnp.where(jnp.isnan(mass), value, _clipped(mass))
+                value = jnp.where(jnp.isnan(mass), value, sum_tree.clipped(mass))
             tree = sum_tree.assign(masses.tree, leaf, jnp.where(is_anchor, value, 0), mask.ravel())
             return masses._replace(tree=tree)
 

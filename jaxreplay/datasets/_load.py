@@ -291,7 +291,6 @@ def _store(
     datasets = read(sources, reading, given, device, stores_all=choice is None)
     datasets = prepared(datasets, reading, choice, extras)
     device = device or datasets[0].device
-    tasks = datasets[0].tasks()
     buffer, state = _fill.fill(
         new_buffer(datasets, given, device),
         datasets,
@@ -300,7 +299,7 @@ def _store(
         device=device,
         track=functools.partial(reading.track, title="Loading"),
     )
-    _tasks.remember(buffer, tasks)
+    _tasks.remember(buffer, datasets[0].tasks)
     return buffer, state
 
 

@@ -80,7 +80,7 @@ def open(
             track=functools.partial(reading.track, title="Loading"),
             slots_per_step=leaves.slots_per_step,
         )
-        _tasks.remember(buffer, datasets[0].tasks())
+        _tasks.remember(buffer, datasets[0].tasks)
         options = {"seed": seed, "prefetch": prefetch, "batch_device": batch_device}
         replay = with_leaves(buffer, state, leaves, **options)
         weakref.finalize(leaves, leaves.close_files)

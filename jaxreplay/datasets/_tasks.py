@@ -1,8 +1,10 @@
 """The texts of LeRobot's tasks, and one numbering of them for several sources."""
 
+import contextlib
 import dataclasses
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,17 +13,19 @@ from jaxreplay.datasets._dataset import Dataset
 
 Tasks = list[str] | None
 
-_OF_BUFFERS: dict[int, Tasks] = {}
+_OF_BUFFERS: dict[int, Callable[[], Tasks]] = {}
 
 
-def remember(buffer: object, tasks: Tasks) -> None:
+def remember(buffer: object, read: Callable[[], Tasks]) -> None:
     """Lets a buffer from `load` be a source that still has its texts. Equal buffers may differ."""
-    _OF_BUFFERS[id(buffer)] = tasks
+    _OF_BUFFERS[id(buffer)] = read = functools.cache(read)
+    with contextlib.suppress(ValueError):  # A damaged file matters only when its texts are needed.
+        read()
     weakref.finalize(buffer, _OF_BUFFERS.pop, id(buffer), None)
 
 
-def of_buffer(buffer: object) -> Tasks:
-    return _OF_BUFFERS.get(id(buffer))
+def of_buffer(buffer: object) -> Callable[[], Tasks]:
+    return _OF_BUFFERS.get(id(buffer), lambda: None)
 
 
 def joint(sources: Sequence[Tasks]) -> Tasks:

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import itertools
 import multiprocessing
+import os
 import signal
 import threading
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+import platformdirs
 from flax import serialization
 from tqdm import tqdm
 
@@ -226,6 +228,9 @@ def main() -> None:
     parser.add_argument("--plot", default="apex.png", help="where the learning curve goes")
     parser.add_argument("--kill", action="store_true", help="kill an actor halfway through")
     args = parser.parse_args()
+    # A second run then skips compiling. JAX_COMPILATION_CACHE_DIR chooses another folder.
+    cache = os.environ.get("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxreplay"))
+    jax.config.update("jax_compilation_cache_dir", cache)
     if args.steps < (fewest := ROUNDS * BATCH_SIZE // ROWS_PER_STEP):
         parser.error(f"--steps must be at least {fewest}")
     if args.ratio <= 0:

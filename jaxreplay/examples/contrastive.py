@@ -6,6 +6,7 @@ action that most likely leads to its goal.
 """
 
 import argparse
+import os
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+import platformdirs
 from flax.training.train_state import TrainState
 from matplotlib.axes import Axes
 from tqdm import tqdm
@@ -177,6 +179,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=480_000, help="env steps, over all envs")
     parser.add_argument("--plot", default="contrastive.png", help="where the curve and paths go")
     args = parser.parse_args()
+    # A second run then skips compiling. JAX_COMPILATION_CACHE_DIR chooses another folder.
+    cache = os.environ.get("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxreplay"))
+    jax.config.update("jax_compilation_cache_dir", cache)
     if args.steps < ROUNDS * NUM_ENVS:
         parser.error(f"--steps must be at least {ROUNDS * NUM_ENVS}")
 

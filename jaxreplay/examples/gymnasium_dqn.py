@@ -5,6 +5,7 @@ from its last save.
 """
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+import platformdirs
 from flax import serialization
 from flax.training.train_state import TrainState
 from tqdm import tqdm
@@ -145,6 +147,9 @@ def main() -> None:
     parser.add_argument("--plot", default="gymnasium_dqn.png", help="where the learning curve goes")
     parser.add_argument("--saves", type=Path, default="saves", help="holds a folder for each run")
     args = parser.parse_args()
+    # A second run then skips compiling. JAX_COMPILATION_CACHE_DIR chooses another folder.
+    cache = os.environ.get("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxreplay"))
+    jax.config.update("jax_compilation_cache_dir", cache)
     if args.steps < ROUNDS * NUM_ENVS:
         parser.error(f"--steps must be at least {ROUNDS * NUM_ENVS}")
     if args.env not in gymnasium.registry:

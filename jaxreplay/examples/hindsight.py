@@ -5,6 +5,7 @@ bits, every step that misses the goal costs 1, and an episode has at most n step
 """
 
 import argparse
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import optax
+import platformdirs
 from flax.training.train_state import TrainState
 from tqdm import tqdm
 
@@ -147,6 +149,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=320_000, help="env steps for each agent")
     parser.add_argument("--plot", default="hindsight.png", help="where the learning curves go")
     args = parser.parse_args()
+    # A second run then skips compiling. JAX_COMPILATION_CACHE_DIR chooses another folder.
+    cache = os.environ.get("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxreplay"))
+    jax.config.update("jax_compilation_cache_dir", cache)
     if args.steps < ROUNDS * NUM_ENVS:
         parser.error(f"--steps must be at least {ROUNDS * NUM_ENVS}")
     if args.bits < 1:

@@ -5,6 +5,7 @@ replicated, and the compiler sums its gradients. JAX_NUM_CPU_DEVICES=4 splits a 
 """
 
 import argparse
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import optax
+import platformdirs
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
@@ -171,6 +173,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=48_000, help="env steps, over all envs")
     parser.add_argument("--plot", default="sac.png", help="where the learning curve goes")
     args = parser.parse_args()
+    # A second run then skips compiling. JAX_COMPILATION_CACHE_DIR chooses another folder.
+    cache = os.environ.get("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxreplay"))
+    jax.config.update("jax_compilation_cache_dir", cache)
     if args.steps < ROUNDS * NUM_ENVS:
         parser.error(f"--steps must be at least {ROUNDS * NUM_ENVS}")
 

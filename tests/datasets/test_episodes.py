@@ -78,6 +78,7 @@ def test_robomimic_needs_no_arguments(robomimic):
     np.testing.assert_array_equal(table.pop("file/length"), [np.nan, 0.5, np.nan])
     assert table == {
         "index": [0, 1, 2],
+        "source": [0, 0, 0],
         "length": [4, 3, 5],
         "return": [2, 0, 3],
         "terminated": [True, False, True],

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxreplay import Episodes, Frames, Transitions, datasets
-from jaxreplay.datasets import _columns, _fill
+from jaxreplay.datasets import _columns, _placement
 from tests.datasets.toy import assert_same, d4rl_arrays, expected, held
 
 CLEAN = d4rl_arrays()
@@ -222,7 +222,7 @@ def test_frames_need_a_slot_for_each_episode(load):
 
 
 def test_whole_episodes_are_shared_out_in_blocks(load, monkeypatch):
-    monkeypatch.setattr(_fill, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(_placement, "_BLOCK_BYTES", 200)
     monkeypatch.setattr(_columns, "_BLOCK_BYTES", 30)
     buffer, state = load({"timeouts": None}, num_envs=2, frames=Frames())
     assert buffer.capacity == 2 * (6 + 3 - 1)  # The fuller env has 6 steps in 3 episodes.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxreplay import datasets
-from jaxreplay.datasets import _columns, _fill, _sources
+from jaxreplay.datasets import _columns, _placement, _sources
 from jaxreplay.datasets._readers import npz, parquet
 from tests.datasets import layouts
 from tests.datasets.layouts import LIMIT, episode, join
@@ -38,7 +38,7 @@ def folder(tmp_path):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Every block and piece then ends inside an episode, or inside a row."""
-    monkeypatch.setattr(_fill, "_BLOCK_BYTES", 600)
+    monkeypatch.setattr(_placement, "_BLOCK_BYTES", 600)
     monkeypatch.setattr(_columns, "_BLOCK_BYTES", 400)
     monkeypatch.setattr(_sources, "_SPOOL_MEMORY", 50)
     for module in (npz, parquet):

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxreplay import ShardedBuffer, StatefulBuffer, datasets
-from jaxreplay.datasets import _columns, _fill, _sources
+from jaxreplay.datasets import _columns, _placement, _sources
 from jaxreplay.datasets._readers import npz
 from tests.datasets import layouts
 from tests.datasets.layouts import episode, gymnasium_episode, join
@@ -74,7 +74,7 @@ def wide():
     "layout", [layouts.td3, layouts.dreamer, layouts.maniskill, layouts.generated]
 )
 def test_the_host_never_holds_a_quarter_of_the_store(layout, wide, tmp_path, monkeypatch):
-    for module in (_fill, _columns):
+    for module in (_placement, _columns):
         monkeypatch.setattr(module, "_BLOCK_BYTES", 2**19)
     monkeypatch.setattr(npz, "PIECE_BYTES", 2**17)
     monkeypatch.setattr(_sources, "_SPOOL_MEMORY", 2**19)
@@ -98,7 +98,9 @@ def test_a_stream_read_out_of_order_is_not_decoded_again_and_again(tmp_path):
         starts.append(0)
         yield from np.arange(100).reshape(20, 5)
 
-    stream = _sources.Stream(_sources.File(tmp_path), (50, 2), np.dtype(int), pieces)
+    stream = _sources.Stream(
+        _sources.File(tmp_path), (50, 2), np.dtype(int), pieces, _sources.Spool()
+    )
     for row in reversed(range(49)):
         assert stream[row : row + 2].ravel().tolist() == list(range(2 * row, 2 * row + 4))
-    assert len(starts) == 4
+    assert len(starts) == 3

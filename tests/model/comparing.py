@@ -8,7 +8,7 @@ from scipy import stats
 
 from jaxreplay import EpisodeStats, StepId, Tape, Uniform
 from tests.model import views
-from tests.model.trees import INVALID, is_float, padded, row, stack
+from tests.model.trees import INVALID, is_float, only, padded, row, stack
 
 BATCH_SIZE = 1024
 _TOLERANCE = 2e-4
@@ -212,9 +212,9 @@ def _compare_read(subject, model, view, outcomes):
 
 
 def _assert_masked(batch, view):
-    assert (batch.id.env == -1).all() and (batch.anchor.env == -1).all(), view
-    for path, leaf in jax.tree.leaves_with_path(batch._replace(id=None, anchor=None)):
-        assert not leaf.any(), f"{view}: {jax.tree_util.keystr(path)} of a masked row"
+    for path, x in jax.tree.leaves_with_path(batch, lambda x: isinstance(x, StepId)):
+        is_blank = (x.env == -1).all() if isinstance(x, StepId) else not x.any()
+        assert is_blank, f"{view}: {jax.tree_util.keystr(path)} of a masked row"
 
 
 def _compare_chances(batch, model, view, anchors, sampler=None):
@@ -259,8 +259,7 @@ def _compare_fields(subject, model, rows):
     view, names = model.config.declared[0], model.config.fields
 
     def chosen(sample):
-        others = dict.fromkeys(set(sample.data._fields) - set(names))
-        return sample._replace(data=sample.data._replace(**others))
+        return sample._replace(data=only(sample.data, names))
 
     anchors = model.probabilities(view)
     got = jax.device_get(subject.read(probes(model), fields=names))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreplay import (
     Buffer,
+    Chunks,
     EpisodeHook,
     Episodes,
     Frames,
@@ -387,7 +388,7 @@ CONFIGS = {
         ),
         _step(_NESTED),
         (9,),
-        fields=("reward", "next_obs"),
+        fields=("reward", "next_obs", "obs/joints/1"),
     ),
     "some leaves stacked by the env": Config(
         Buffer(
@@ -402,6 +403,21 @@ CONFIGS = {
         (9,),
         samplers=(Uniform(replace=False),),
         fields=("discount", "obs"),
+    ),
+    "chunks": Config(
+        Buffer(
+            18,
+            2,
+            view=Chunks({"obs": [-2, 0], "action": [3, 0, 1], "obs/joints/0": 1}, after=1),
+            sampler=Queue(_PRIORITY),
+            frames=Frames(2, only="image"),
+            normalize=Normalize(),
+        ),
+        _step(_NESTED, recorded=False),
+        (9,),
+        undeclared=(Chunks({"terminated": [-40, -1, 1, 40]}, fill="zero"),),
+        samplers=(Uniform(), Uniform(replace=False), Recent(1.5)),
+        fields=("obs/image", "action"),
     ),
     "all options, hindsight": Config(
         Buffer(
@@ -430,7 +446,7 @@ def _score(row):
 def _with_sampler(name, sampler, **options):
     """The default view of that configuration, drawn by another sampler."""
     config = CONFIGS[name]
-    options |= {"view": config.declared[0], "priority": None, "sampler": sampler}
+    options = {"view": config.declared[0], "priority": None, "sampler": sampler} | options
     buffer = dataclasses.replace(config.buffer, **options)
     return dataclasses.replace(config, buffer=buffer, undeclared=(), neighbours=False)
 
@@ -448,5 +464,12 @@ CONFIGS |= {
     "weighted streams": _with_sampler("frames, sequences", _WEIGHTED, **_HOOK),
     "weighted queue": _with_sampler("queue of padded windows, then recent", Queue(_WEIGHTED)),
     "weighted episodes": _with_sampler("hooks", _WEIGHTED),
+    "weighted chunks": _with_sampler(
+        "stacked input",
+        _WEIGHTED,
+        view=Chunks({"next_obs": -1, "reward": [0, 2]}),
+        return_to_go=0.5,
+        **_HOOK,
+    ),
     "initial priorities": _with_sampler("windows", Priority(0.7, 0.5, 0.01, initial=_score)),
 }

@@ -4,7 +4,17 @@ import itertools
 
 from jaxreplay import Queue, Step, Uniform, Windows
 
-VIEWS = ("Steps", "Transitions", "Hindsight", "Windows", "cross", "pad", "Episodes", "Tape")
+VIEWS = (
+    "Steps",
+    "Transitions",
+    "Hindsight",
+    "Windows",
+    "cross",
+    "pad",
+    "Chunks",
+    "Episodes",
+    "Tape",
+)
 SAMPLERS = ("Uniform", "replace", "Priority", "Weighted", "Recent", "Queue")
 OPTIONS = (
     "Frames",

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jaxreplay import StepId
+from jaxreplay.custom import Rows
 
 INVALID = StepId(np.int32(-1), np.uint32(0))
 
@@ -24,6 +25,32 @@ def by_path(tree):
 
 def leaf_at(tree, path):
     return by_path(tree)[path]
+
+
+def part_at(tree, path):
+    for name in path.split("/"):
+        is_position = name.isdigit()
+        tree = (
+            getattr(tree, name)
+            if hasattr(tree, "_fields")
+            else tree[int(name) if is_position else name]
+        )
+    return tree
+
+
+def only(tree, paths, prefix=""):
+    """`None` in place of each part of named tuples, dicts and tuples that no path asks for."""
+    if prefix[:-1] in paths:
+        return tree
+    if prefix and not any(path.startswith(prefix) for path in paths):
+        return None
+    if isinstance(tree, Rows):
+        return tree._replace(data=only(tree.data, paths, prefix))
+    if isinstance(tree, dict):
+        return {name: only(x, paths, f"{prefix}{name}/") for name, x in tree.items()}
+    if hasattr(tree, "_fields"):
+        return type(tree)(**only(tree._asdict(), paths, prefix))
+    return tuple(only(x, paths, f"{prefix}{i}/") for i, x in enumerate(tree))
 
 
 def stack(trees):

@@ -5,9 +5,10 @@ import functools
 import jax
 import numpy as np
 
-from jaxreplay import Episodes, Sample, Steps, Transition, Transitions, Windows
+from jaxreplay import Chunks, Episodes, Sample, Steps, Transition, Transitions, Windows
+from jaxreplay.custom import Rows as Nested
 from tests.model.frames import join, map_stacked
-from tests.model.trees import INVALID, is_float, padded
+from tests.model.trees import INVALID, is_float, padded, part_at, stack
 
 
 def declaration(model, view):
@@ -21,7 +22,7 @@ def declaration(model, view):
 def _spacing(view):
     """What decides the anchors among views of one class."""
     if not isinstance(view, Windows):
-        return None
+        return getattr(view, "after", None)
     return view.episodes, view.stride, view.include_last, view.episodes == "pad" or view.length
 
 
@@ -64,6 +65,8 @@ def _window(model, view, record):
 def _is_anchor(model, view, record):
     if isinstance(view, Steps):
         return True
+    if isinstance(view, Chunks):
+        return len(record.rest) > view.after
     if isinstance(view, Transitions):
         return _is_usable(model, record)
     if not isinstance(view, Windows):
@@ -97,6 +100,9 @@ class Rows:
             ]
         if isinstance(view, Windows):
             return [(1.0, self._window(view, anchor))]
+        if isinstance(view, Chunks):
+            data = {path: self._chunk(view, anchor, path, x) for path, x in view.offsets}
+            return [(1.0, bare(anchor, data)._replace(anchor=anchor.id))]
         assert isinstance(view, Episodes)
         steps = anchor.episode.steps
         last = max(len(steps) - view.length, 0)
@@ -110,6 +116,18 @@ class Rows:
     def sequence(self, view, anchor, records):
         steps = [self.step(record) for record in records[: view.length]]
         return padded(steps, blank(steps[0]), view.length)._replace(anchor=anchor.id)
+
+    def _chunk(self, view, anchor, path, offsets):
+        if not isinstance(offsets, int):
+            return stack([self._chunk(view, anchor, path, offset) for offset in offsets])
+        real = [r for r in anchor.episode.steps if r.held and _is_drawable(self.model, r)]
+        nearest = min(real, key=lambda record: abs(record.timestep - anchor.timestep - offsets))
+        step = self.step(nearest)
+        step = step._replace(data=part_at(step.data, path))
+        if nearest.timestep != anchor.timestep + offsets:
+            edge = {"data": step.data, "return_to_go": step.return_to_go}
+            step = blank(step)._replace(**edge if view.fill == "edge" else {})
+        return Nested(*step[:4], step.return_to_go)
 
     def _window(self, view, anchor):
         stream = self.model.streams[anchor.id.env].held
@@ -144,7 +162,7 @@ class Rows:
                 return stacks
             if not self.frames.only or hindsight.desired in self.frames.only:
                 goal = join(self.frames, [goal] * self.frames.stack)
-            return [{**stack, hindsight.desired: goal} for stack in stacks]
+            return [{**obs, hindsight.desired: goal} for obs in stacks]
         frames = [r.data.obs for r in record.episode.steps[: record.timestep + 1]]
         frames.append(record.data.next_obs)
         if goal is not None:
@@ -156,8 +174,8 @@ class Rows:
 
         def stacked(frames):
             last = frames[-self.frames.stack :]
-            stack = lambda *xs: np.stack(xs, self.frames.axis)  # noqa: E731
-            return map_stacked(self.frames, stack, lambda *xs: xs[-1], *last)
+            joined = lambda *xs: np.stack(xs, self.frames.axis)  # noqa: E731
+            return map_stacked(self.frames, joined, lambda *xs: xs[-1], *last)
 
         return stacked(frames[:-1]), None if frames[-1] is None else stacked(frames)
 
@@ -165,13 +183,13 @@ class Rows:
         def frame(x, mean, std):
             return ((x - mean) / std).astype(x.dtype) if is_float(x) else x
 
-        def stack(x, *moments):
+        def frames(x, *moments):
             return frame(x, *(join(self.frames, [m] * self.frames.stack) for m in moments))
 
         if not self.moments or obs is None:
             return obs
         if self.frames and self.frames.stack:
-            return map_stacked(self.frames, stack, frame, obs, *self.moments)
+            return map_stacked(self.frames, frames, frame, obs, *self.moments)
         return jax.tree.map(frame, obs, *self.moments)
 
     def _goals(self, hindsight, gamma, anchor):

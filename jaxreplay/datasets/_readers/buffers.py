@@ -80,8 +80,7 @@ def read(source: Any, reading: Reading) -> Dataset:
     plain = getattr(buffer, "buffer", buffer)
     options = {x.name: getattr(plain, x.name) for x in dataclasses.fields(plain)}
     dataset = as_dataset(schema, steps, flags, first, size, options, reading)
-    tasks = _tasks.of_buffer(buffer)
-    return dataclasses.replace(dataset, device=executor.sharding, tasks=lambda: tasks)
+    return dataclasses.replace(dataset, device=executor.sharding, tasks=_tasks.of_buffer(buffer))
 
 
 def as_column(leaf: Leaf, length: int, take: Any) -> Column:

@@ -57,7 +57,7 @@ def read(source: Any, reading: Reading, options: dict[str, Any]) -> Recording | 
 def tasks(source: Any) -> list[str] | None:
     """Reads only the texts of a source's tasks."""
     if buffers.recognizes(source):
-        return _tasks.of_buffer(source[0] if isinstance(source, tuple | list) else source.buffer)
+        return _tasks.of_buffer(source[0] if isinstance(source, tuple | list) else source.buffer)()
     is_path = isinstance(source, str | os.PathLike)
     return lerobot_metadata.tasks(Path(source).expanduser()) if is_path else None
 

@@ -1,0 +1,1 @@
+"""Stores that choose which items they keep. They know nothing of envs or episodes."""
