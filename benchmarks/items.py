@@ -69,6 +69,9 @@ def pool(stream: Stream) -> Loop:
 def jaxued(stream: Stream) -> Loop:
     from jaxued.level_sampler import LevelSampler
 
+    vars(jax).setdefault(
+        "tree_map", jax.tree.map
+    )  # jaxued still uses this name, which JAX removed.
     sampler = LevelSampler(
         stream.capacity,
         staleness_coeff=STALENESS,

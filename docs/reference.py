@@ -22,14 +22,14 @@ SECTIONS = {
     "Saving": "save load",
     "Updating in place": "assert_in_place absent_devices after jit",
 }
-MODULES = ("custom", "envs", "sequences", "datasets", "plot")
+MODULES = ("custom", "envs", "sequences", "datasets", "plot", "testing")
 NOTE = "<!-- Written by docs/reference.py from the docstrings. -->"
 INTRODUCTION = """# API reference
 
 Everything here is public and keeps working in later releases. Names with a leading underscore, and
 all of a `State` but `example` and `nbytes`, are private. `B` is the batch size, `L` a length and
 `E` is `num_envs`. The examples assume `jax`, `jnp` and jaxreplay's names. `custom`, `envs`,
-`sequences`, `datasets` and `plot` are on [the next page](api_modules.md)."""
+`sequences`, `datasets`, `plot` and `testing` are on [the next page](api_modules.md)."""
 
 
 def _markdown(docstring: str) -> str:

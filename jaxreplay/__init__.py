@@ -81,10 +81,10 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from jaxreplay import datasets, envs, plot, sequences  # noqa: F401
+    from jaxreplay import datasets, envs, plot, sequences, testing  # noqa: F401
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("datasets", "envs", "plot", "sequences"):
+    if name in ("datasets", "envs", "plot", "sequences", "testing"):
         return _importlib.import_module(f"jaxreplay.{name}")
     raise AttributeError(f"module 'jaxreplay' has no attribute {name!r}")

@@ -172,7 +172,7 @@ def _check_view(view: View, buffer: Buffer, state: State, earlier: State) -> Non
     key = jax.random.key(1)
     stored = buffer.contents(state)
     keys = list[Any]()
-    # The same key for the same anchors, with other values wherever the reader's mask is false.
+    # Reads again with the same key and anchors, but other values wherever the mask is false.
     plain, spoiled = (
         buffer.read(state, stored.id, view=_Probe(view, spoil, keys.append), key=key)
         for spoil in (False, True)

@@ -31,7 +31,7 @@ class Executor:
 
     @property
     def sharding(self) -> Any:
-        """That of a state, if it is split over a mesh."""
+        """The sharding of a state that is split over a mesh, or `None`."""
         return None
 
     @property
@@ -92,7 +92,7 @@ class Executor:
         return state.layout
 
     def marked(self, state: State, is_shuffled: bool) -> State:
-        """The same arrays, with a type that says whether several steps may be read together."""
+        """Returns the state with a layout that says whether its steps were shuffled."""
         if state.layout.given.is_shuffled == is_shuffled:
             return state
         given = dataclasses.replace(state.layout.given, is_shuffled=is_shuffled)

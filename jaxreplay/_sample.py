@@ -99,7 +99,7 @@ class Sample(NamedTuple, Generic[Data]):
     def time_major(self) -> "Sample[Data]":
         """Swaps the batch and time axes, to `[L, B, ...]`. Fields of shape `[B]` stay.
 
-        So it is with any `Rows` that a custom view has put in `data`.
+        Nested `Rows`, as `Chunks` gives, are swapped too.
         """
         if not _has_time_axis(self):
             raise ValueError(

@@ -126,7 +126,7 @@ def _mapped(mesh: Mesh, axis: str, op: Op, static: Any, values: PyTree) -> Any:
         sharding = NamedSharding(mesh, _spec(axis if is_explicit else None, split))
         return jax.tree.map(lambda x: jax.sharding.reshard(jnp.asarray(x), sharding), tree)
 
-    if AxisType.Explicit in mesh.axis_types:  # There, shard_map moves nothing by itself.
+    if AxisType.Explicit in mesh.axis_types:  # On such a mesh, shard_map moves no data.
         values = tuple(map(placed, values, splits))
     return _on_each(mesh, body, tuple(_spec(axis, x) for x in splits), _spec(axis, out))(*values)
 

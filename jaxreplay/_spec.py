@@ -232,7 +232,7 @@ class Spec:
         if self.hooks or (observes and rule.finished_only):
             layout = layout.replace(
                 longest_write=1
-            )  # They must see an episode before its eviction.
+            )  # Hooks must see an episode before its eviction.
         elif observes or masses is not None:
             # In a longer write, an anchor could enter and be evicted without the sampler seeing it.
             stored = self.capacity // layout.slots_per_step
@@ -289,7 +289,9 @@ class Spec:
         alike = [i for i in views if {jax.tree.structure(view)} == {jax.tree.structure(views[i])}]
         if equal := [i for i in alike if same_values(views[i], view)]:
             return view, equal[:1]
-        if alike and is_jit_argument(view):  # Its gamma is traced, so only its other fields count.
+        if alike and is_jit_argument(
+            view
+        ):  # The view's gamma is traced, so only its other fields count.
             return view, alike
         if isinstance(view, Transitions) and not view.hindsight:
             for i, declared in views.items():  # So that n_step and gamma can be annealed.

@@ -111,7 +111,7 @@ class State(_Keyed):
         size = "?"
         *batch, words, envs = self.counters.shape
         envs *= words // self.words
-        # They may be traced, abstract, donated or in another process.
+        # The counters may be traced, abstract, donated or in another process.
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             shape = (-1, self.words, layout.ring.num_envs)  # Sizes are the first words.
             size = f"{np.asarray(self.counters).reshape(shape)[:, 0].sum(dtype=np.int64):,}"

@@ -194,7 +194,7 @@ def test_contents_of_one_field_takes_a_few_bytes_for_each_step(target):
     _lean(target, mean, state, scratch=24 * 10**6)
 
 
-KERNELS = {
+KERNELS = {  # With JAX 0.12.1.
     "transitions": 10,
     "3-step": 15,
     "windows": 17,
@@ -202,8 +202,8 @@ KERNELS = {
     "recent": 14,
     "queue": 18,
     "tape": 27,
-    "Atari frames": 18,
-    "4,096 envs, batch of 32,768": 17,
+    "Atari frames": 19,
+    "4,096 envs, batch of 32,768": 14,
 }
 
 

@@ -11,6 +11,8 @@ from PIL import Image
 
 from jaxreplay import (
     Buffer,
+    Chunks,
+    Frames,
     Priority,
     ShardedBuffer,
     StatefulBuffer,
@@ -267,3 +269,82 @@ def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"\[plot\]"):
         plot.rewards(BUFFER, filled())
+
+
+def test_single_transitions_are_a_table_of_their_numbers():
+    sample = BUFFER.read(filled(), StepId([0, 0, 0], [4, 7, 1]), view=Transitions(1, 0.5))
+    ax = plot.batch(sample)
+    names = [label.get_text().split("\n")[0] for label in ax.get_xticklabels()]
+    rows = np.reshape([text.get_text() for text in ax.texts], (2, -1))  # Step 1 was overwritten.
+    table = dict(zip(names, rows.T.tolist(), strict=True))
+    assert table["id.step"] == ["4", "7"] and table["timestep"] == ["4", "2"]
+    assert table["reward"] == ["0", "1"] and table["discount"] == ["0", "0.5"]
+    assert table["terminated"] == ["1", "0"] and ax.images[0].get_array().mask[2].all()
+
+
+def _camera_sample(frame, anchors, **options):
+    """Each image of step `t` is `frame + t`. An episode ends at step 2."""
+    t = np.arange(5)
+    obs = {"camera": np.add.outer(t, frame).astype(frame.dtype), "joints": np.ones((5, 7))}
+    steps = Step(obs, action=10 + t, reward=t / 2, terminated=t == 2, next_obs=obs)
+    buffer = Buffer(16, **options)
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    return buffer.read(state, StepId([0] * len(anchors), anchors))
+
+
+def _shown(ax):
+    """The value of each image's first pixel, in the units of the data."""
+    arrays = [image.get_array() for image in ax.images]
+    return [round(float(x[0, 0, 0] * 255 if x.ndim == 3 else x[0, 0])) for x in arrays]
+
+
+def _padded(ax):
+    return [int(text.get_position()[0]) for text in ax.texts]
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_frames_shows_stacks_oldest_first_with_the_action_and_reward(axis):
+    options = {"view": Transitions(), "frames": Frames(4, axis=axis, only="camera")}
+    figure = plot.frames(_camera_sample(np.zeros((6, 6), np.uint8), [2, 4], **options))
+    assert [ax.get_title() for ax in figure.axes[:2]] == ["obs/camera", "next_obs/camera"]
+    assert [_shown(ax) for ax in figure.axes[::2]] == [[0, 0, 1, 2], [3, 3, 3, 4]]
+    assert [ax.get_xlabel() for ax in figure.axes[::2]] == [
+        "action 12\nreward 1",
+        "action 14\nreward 2",
+    ]
+
+
+def test_frames_shows_time_and_marks_padding():
+    sample = _camera_sample(np.zeros((6, 6, 3), np.uint8), [1], view=Windows(3, episodes="pad"))
+    (ax,) = plot.frames(sample).axes
+    assert _shown(ax) == [1, 2, 0] and _padded(ax) == [2]
+    labels = [label.get_text() for label in ax.get_xticklabels()]
+    assert labels[1:] == ["position 1\naction 12\nreward 1", "position 2\n"]
+
+
+def test_frames_shows_chunks_of_depth_with_their_own_padding():
+    view = Chunks({"obs": [-1, 0], "action": range(4)})
+    sample = _camera_sample(np.full((6, 6, 1), 500, np.float32), [3, 2], view=view)
+    first, second = plot.frames(sample, paths="obs").axes
+    assert (_shown(first), _padded(first), _padded(second)) == ([503, 503], [0], [])
+    assert first.get_title() == "obs/camera\n501 to 503"
+    assert (first.get_xlabel(), second.get_xlabel()) == ("action 13, 14", "action 12")
+
+
+def test_frames_splits_joined_colour_frames_and_thins_long_rows():
+    buffer, item = (
+        Buffer(1),
+        np.repeat(np.arange(15, dtype=np.uint8), 3) + np.zeros((6, 6, 1), "u1"),
+    )
+    (ax,) = plot.frames(buffer.sample(buffer.add(buffer.init(item), item), KEY, 1)).axes
+    assert _shown(ax) == list(range(0, 15, 2)) and ax.get_title() == "item, 8 of 15 frames"
+
+
+def test_frames_names_what_it_cannot_show():
+    with pytest.raises(ValueError, match=r"no image.*It has obs \[\]"):
+        plot.frames(BUFFER.sample(filled(), KEY, 2))
+    sample = _camera_sample(np.zeros((6, 6)), [0, 1, 2], view=Chunks({"obs": [0, 1]}))
+    with pytest.raises(ValueError, match="'obs/joints', which names no image.*obs/camera"):
+        plot.frames(sample, paths="obs/joints")
+    with pytest.raises(ValueError, match="before calling time_major"):
+        plot.frames(sample.time_major())

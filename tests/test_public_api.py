@@ -10,7 +10,7 @@ from pathlib import Path
 import jaxreplay
 from jaxreplay import Buffer, ShardedBuffer, State, StatefulBuffer
 
-SUBMODULES = ("custom", "datasets", "envs", "plot", "sequences")
+SUBMODULES = ("custom", "datasets", "envs", "plot", "sequences", "testing")
 MODULES = (jaxreplay, *(getattr(jaxreplay, name) for name in SUBMODULES))
 
 

@@ -1,5 +1,6 @@
 """Gathers, masks, prefix sums and searches, in the forms that compile to few kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -75,8 +76,13 @@ def running_sum(x: Array, axis: int = 0) -> Array:
     return x if x.shape[axis] == 1 else lax.cumsum(x, axis % x.ndim)
 
 
-def running_max(x: Array, axis: int = 0) -> Array:
-    return x if x.shape[axis] == 1 else lax.cummax(x, axis % x.ndim)
+def running_max(x: Array) -> Array:
+    """Along axis 0. A CPU takes a tenth of the time in a loop over the rows."""
+
+    def in_turn(x: Array) -> Array:
+        return lax.scan(lambda most, row: (jnp.maximum(most, row),) * 2, x[0], x)[1]
+
+    return x if len(x) == 1 else lax.platform_dependent(x, cpu=in_turn, default=lax.cummax)
 
 
 def is_last(x: Array) -> Array:
@@ -103,8 +109,26 @@ def bisect(holds: Callable[[Array], Array], shape: tuple[int, ...], limit: int) 
 
 def locate_by_starts(starts: Array, index: Array) -> tuple[Array, Array]:
     """Like `locate`, given the index at which each group starts."""
-    group = bisect(lambda n: take(starts, n) <= index, index.shape, len(starts) - 1)
-    return group, index - take(starts, group)
+
+    def bisected() -> tuple[Array, Array]:
+        group = bisect(lambda n: take(starts, n) <= index, index.shape, len(starts) - 1)
+        return group, index - take(starts, group)
+
+    def counted() -> tuple[Array, Array]:
+        """Searches every 64th start, and then a block of 64: two kernels fewer than bisecting.
+
+        A GPU fuses the first search with the draw of `index` only if it is written out.
+        """
+        passed = [(starts[i] <= index).astype(jnp.int32) for i in range(64, len(starts), 64)]
+        block = once(functools.reduce(jnp.add, passed))[..., None]
+        group = 64 * block + iota((*index.shape, 64), -1)
+        offset = index[..., None] - take(starts, group)
+        fits = (offset >= 0) & (group < len(starts))
+        return jnp.where(fits, group, 0).max(-1), jnp.where(fits, offset, index[..., None]).min(-1)
+
+    if not 2048 < len(starts) <= 8192:
+        return bisected()
+    return lax.platform_dependent(cuda=counted, default=bisected)
 
 
 def locate(sizes: Array, index: Array) -> tuple[Array, Array]:

@@ -46,7 +46,7 @@ def _host_limit() -> int | None:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     for file in _cgroup_limits():
-        with contextlib.suppress(OSError, ValueError):  # It is missing, or says "max".
+        with contextlib.suppress(OSError, ValueError):  # The file may be missing, or say "max".
             limits.append(int(file.read_text()))
     return min(limit for limit in limits if limit > 0)
 

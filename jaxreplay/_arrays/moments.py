@@ -85,5 +85,5 @@ class Moments(NamedTuple):
 
     def std(self) -> Array:
         """With the divisor `n - 1`; 0 for fewer than two values."""
-        squares = jnp.nan_to_num(self.squares.value[0])  # Their sum may have overflowed.
+        squares = jnp.nan_to_num(self.squares.value[0])  # The sum of squares may have overflowed.
         return jnp.sqrt(squares / jnp.maximum(self.count.value[0] - 1, 1))

@@ -80,11 +80,11 @@ def total(tree: Tree) -> Array:
 
 
 def largest(tree: Tree) -> Array:
-    """It reads every leaf."""
+    """The largest mass, found by reading every leaf."""
     return _floats(tree[0].max())
 
 
-def values(tree: Tree, leaf: Array, how: _xla.Reading = "scattered") -> Array:
+def values(tree: Tree, leaf: Array, how: _xla.Access = "scattered") -> Array:
     return _floats(_xla.gather(tree[0], leaf.ravel(), 1, 0, 1, how)).reshape(leaf.shape)
 
 

@@ -189,10 +189,8 @@ class ExternalLeaves(LeafStore, abc.ABC):
 
     def as_codes(self, path: str, codes: np.ndarray) -> np.ndarray:
         """Arranges the `[..., width]` codes of the frames that were added as the state's leaf."""
-        frames, stacking = self.layout.frames, self._stacking(path)
+        stacking = self._stacking(path) if self.layout.takes_stacks else None
         shape = self._frame_code(path).shape
-        if not (frames and frames.option.stacked_input):
-            stacking = None
         codes = codes if stacking else codes[..., -1]
         each = codes.reshape(codes.shape + (1,) * len(shape)) + np.zeros(shape, np.uint32)
         return stacking.join(each, codes.ndim - 1) if stacking else each
@@ -283,5 +281,5 @@ class ExternalLeaves(LeafStore, abc.ABC):
 
 
 def _prefetcher() -> ThreadPoolExecutor:
-    """Its thread starts at the first use, and ends with it."""
+    """A pool of one thread, which starts at the first use and ends with the pool."""
     return ThreadPoolExecutor(1, "jaxreplay-prefetch")

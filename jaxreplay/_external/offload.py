@@ -105,7 +105,7 @@ class _Lease(ExternalLease):
 
     @functools.cached_property
     def _references(self) -> np.ndarray:
-        """It waits for the device."""
+        """Fetches the references to the host, which waits for the device."""
         codes = jax.tree.leaves([*filter(is_reference, jax.tree.leaves(self._tree, is_reference))])
         return decode(np.concatenate([np.zeros(0, np.uint32), *(np.ravel(x) for x in codes)]))
 
@@ -148,7 +148,7 @@ class OffloadedLeaves(ExternalLeaves):
     def _compares(self, field: str) -> bool:
         return field == "obs" and bool(self.layout.frames and self.layout.frames.has_ring)
 
-    def _new_group(self, field: str, reused: dict[str, rings.Ring] | None = None) -> _Group:
+    def _new_group(self, field: str, reused: dict[str, rings.HostRing] | None = None) -> _Group:
         layout = self.layout
         envs = layout.ring.num_envs
         per_step = 1 + (field == "obs" and "next_obs" in layout.given.fields)
@@ -169,7 +169,7 @@ class OffloadedLeaves(ExternalLeaves):
         return _Group(Slots(own, slots), length, position)
 
     def emptied(self) -> "OffloadedLeaves":
-        """It shares this one's space only if that was never used."""
+        """An empty store with these settings. It reuses the rings if they were never written."""
         other = copy.copy(self)
         groups = {
             field: self._new_group(field, None if x.position.count.any() else x.slots.rings)
@@ -237,7 +237,7 @@ class OffloadedLeaves(ExternalLeaves):
         for position, leaf in enumerate(jax.tree.leaves(tree)):
             x = to_numpy(leaf)
             x = x.reshape(shape + x.shape[len(leading) :])
-            if frames and frames.option.stacked_input and frames.stacked[position]:
+            if frames and self.layout.takes_stacks and frames.stacked[position]:
                 stacks.append(frames.stacking.split(x, 2))
             else:
                 stacks.append(x[:, :, None])

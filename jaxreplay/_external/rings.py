@@ -23,7 +23,7 @@ _SCRATCH_FILE = re.compile(r"[0-9a-f]{16}\.offload")
 _UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)  # ZFS gives the last.
 
 
-class Ring(Protocol):
+class HostRing(Protocol):
     """Slots of equally many bytes, as uint8 rows. Slot 0 is never written, and reads as zeros."""
 
     def check(self) -> None:
@@ -127,7 +127,7 @@ def _waits_for_disk(rows: np.ndarray, slots: np.ndarray) -> bool:
 
 
 class MappedRing:
-    """It writes through the file, since a failed write to a mapping would kill the process."""
+    """Writes through the file, since a failed write to a mapping would kill the process."""
 
     def __init__(self, slots: int, nbytes: int, scratch: Scratch) -> None:
         self._scratch = scratch

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreplay._external.rings import Ring
+from jaxreplay._external.rings import HostRing
 
 
 class Frame(NamedTuple):
@@ -27,7 +27,7 @@ class Slots:
     it, and a write that fails or is never committed loses nothing.
     """
 
-    def __init__(self, rings: dict[str, Ring], count: int) -> None:
+    def __init__(self, rings: dict[str, HostRing], count: int) -> None:
         self.rings = rings
         self._references = np.zeros(count, np.uint32)
         self._committed = np.zeros(count, np.uint32)

@@ -91,7 +91,7 @@ def _at(array: Array, slot: Array) -> Any:
 def write(data: PyTree, slot: Array, leaves: list[Any]) -> PyTree:
     """Like `put`, for each leaf that is not `None`."""
     leaves = as_bits(refuse_gradients({"items": leaves})["items"])
-    slot = after(slot, leaves, axes=1)  # They may have been read from `data`.
+    slot = after(slot, leaves, axes=1)  # The leaves may have been read from `data`.
     arrays, structure = jax.tree.flatten(data)
     pairs = zip(arrays, leaves, strict=True)
     return jax.tree.unflatten(structure, [x if y is None else put(x, slot, y) for x, y in pairs])

@@ -97,9 +97,15 @@ class Op:
         self.on_one_device = jax.jit(on_one_device, static_argnames=self.static, inline=True)
 
 
-def op(*splits: Split, out: Split = 0, writes: bool) -> Callable[[Callable[..., Any]], Op]:
+def op(*, out: Split = 0, writes: bool, **splits: Split) -> Callable[[Callable[..., Any]], Op]:
     """Declares an op. One that `writes` returns the new state, and may be donated the old one.
 
-    `splits` has an entry for each argument after the call. Keyword-only arguments are static.
+    `splits` says how devices split each argument after the call, and `out` the result.
+    Keyword-only arguments are static.
     """
-    return lambda body: Op(body, splits, out, writes)
+
+    def declare(body: Callable[..., Any]) -> Op:
+        names = inspect.getfullargspec(body).args[1:]
+        return Op(body, tuple(splits[name] for name in names), out, writes)
+
+    return declare

@@ -21,6 +21,7 @@ from jaxreplay._step import PyTree, Step, StepId, valid_where
 from jaxreplay._store import AnchorIndex, Rule, flags_of
 from jaxreplay._xla import Reads, after, materialized
 from jaxreplay.custom import Reader, Sampler, View
+from jaxreplay.custom._reader import EarlyMask
 from jaxreplay.custom._view import mask_rows
 
 
@@ -77,8 +78,11 @@ class _Batch:
         """The sample of `[B]` anchors, without its importance weights."""
         view = self.choice.view
         reads = Reads()
-        reader = Reader(self.anchors.store, self.anchors, self._keys(), self.normalize, reads)
-        rows = mask_rows(view, view.rows(reader, anchor), reads.before(valid))
+        early = EarlyMask(anchor.env, valid, [])
+        reader = Reader(
+            self.anchors.store, self.anchors, self._keys(), self.normalize, reads, early
+        )
+        rows = mask_rows(view, view.rows(reader, anchor), reads.before(valid), done=early.done)
         if self.choice.fields is not None:  # XLA drops the gathers of the others.
             rows = rows.replace(data=self.choice.fields.keep(rows.data, f"{view!r}'s data"))
         if self.call.state.layout.has_separate_obs:
@@ -101,14 +105,14 @@ class _Batch:
         return sample._replace(weight=sample.weight * importance(mass, smallest, self.choice.beta))
 
 
-@op(None, None, writes=False)
+@op(key=None, choice=None, writes=False)
 def sample(call: Call, key: Array, choice: Choice, *, size: int) -> Sample[Any]:
     batch = _Batch(call, choice, key)
     env, age, mass = batch.sampler.draw(batch.key, size)
     return batch.weighted(batch.rows(batch.anchors.id(env, age), mass > 0, mass), mass)
 
 
-@op(None, None, writes=False)
+@op(key=None, choice=None, writes=False)
 def take(call: Call, key: Array, choice: Choice, *, size: int) -> tuple[PyTree, Sample[Any]]:
     """Returns only the entries of the state that change, so that an eager call copies no store."""
     queue, *then = call.parts.samplers
@@ -130,7 +134,7 @@ def waiting(call: Call) -> Array:
     return call.state.layout.without_env_axis(count)
 
 
-@op("as ids", None, None, out="as ids", writes=False)
+@op(id="as ids", key=None, choice=None, out="as ids", writes=False)
 def read(call: Call, id: StepId, key: Array | None, choice: Choice) -> Sample[Any]:
     batch = _Batch(call, choice, key)
 
@@ -168,17 +172,16 @@ def stored_range(call: Call) -> tuple[Array, Array]:
     return store.ago(store.size).step, store.size
 
 
-@op("as ids", out="as ids", writes=False)
+@op(id="as ids", out="as ids", writes=False)
 def stored(call: Call, id: StepId, *, field: str) -> PyTree:
     """One field of steps as they were added. `"flags"` gives both flags and the timestep."""
     store = call.state.store
-    frames = store.layout.frames
 
     def local(id: StepId) -> PyTree:
         if field == "flags":
             row = store.read(id, ["end", "timestep"])
             return *flags_of(row["end"]), row["timestep"]
-        data = Reader(store).at(id, [field], raw=not (frames and frames.option.stacked_input)).data
+        data = Reader(store).at(id, [field], raw=not store.layout.takes_stacks).data
         return data if store.layout.schema.plain else getattr(data, field)
 
     return call.routed_read(local, id)
@@ -188,14 +191,13 @@ def stored(call: Call, id: StepId, *, field: str) -> PyTree:
 def newest(call: Call, *, count: int) -> tuple[Step, Array]:
     """The observations and flags of `[count, E]` newest steps, as added, and their mask."""
     store = call.state.store
-    frames = store.layout.frames
     ago = count - iota((count, len(store.size)))
-    raw = not (frames and frames.option.stacked_input)
+    raw = not store.layout.takes_stacks
     rows = Reader(store).at(store.ago(ago), ["obs", "next_obs"], raw=raw)
     return rows.data, ago <= store.size[None]
 
 
-@op(None, out=1, writes=False)
+@op(key=None, out=1, writes=False)
 def epoch(call: Call, key: Array, *, rule: Rule, size: int) -> StepId:
     anchors = _anchors(call, rule)
     index = iota((math.ceil(call.state.layout.capacity / size) * size,))
@@ -206,7 +208,7 @@ def epoch(call: Call, key: Array, *, rule: Rule, size: int) -> StepId:
     return jax.tree.map(lambda x: x.reshape(-1, size), id)
 
 
-@op("as ids", "as ids", out="as ids", writes=False)
+@op(id="as ids", offset="as ids", out="as ids", writes=False)
 def shift(call: Call, id: StepId, offset: Array, *, clip: bool) -> StepId:
     reader = Reader(call.state.store)
     return call.routed_read(
@@ -214,12 +216,12 @@ def shift(call: Call, id: StepId, offset: Array, *, clip: bool) -> StepId:
     )
 
 
-@op("as ids", out="as ids", writes=False)
+@op(id="as ids", out="as ids", writes=False)
 def steps_left(call: Call, id: StepId) -> Array:
     return call.routed_read(Reader(call.state.store).steps_after, id)
 
 
-@op("as ids", "as ids", None, None, out="as ids", writes=False)
+@op(id="as ids", min_offset="as ids", key=None, gamma=None, out="as ids", writes=False)
 def future(call: Call, id: StepId, min_offset: Array, key: Array, gamma: Any) -> StepId:
     def local(id: StepId, least: Array) -> StepId:
         later = Reader(call.state.store).future(call.key(key), id, gamma=gamma, min_offset=least)
@@ -233,7 +235,7 @@ def num_anchors(call: Call, *, rule: Rule) -> Array:
     return call.sum(_anchors(call, rule).count.sum(dtype=jnp.int32))
 
 
-@op(None, out=None, writes=False)
+@op(choice=None, out=None, writes=False)
 def can_sample(call: Call, choice: Choice) -> Array:
     total = BoundSampler(
         choice.sampler, call.state.entries, _anchors(call, choice.view.rule())

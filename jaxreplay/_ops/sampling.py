@@ -43,7 +43,7 @@ class BoundSampler:
         return self._checked("total", self.sampler.total(self.state, self.anchors), (), jnp.float32)
 
     def mass(self, env: Array, age: Array) -> Array:
-        """It is 0 for a non-anchor."""
+        """The masses by env and age, with 0 where there is no anchor."""
         mass = self.sampler.mass(self.state, self.anchors, env, age)
         mass = self._checked("mass", mass, env.shape, jnp.float32)
         return zero_unless(self.index.contains(env, age), mass)

@@ -20,6 +20,7 @@ from jaxreplay._ops.sampling import BoundSampler, initial_masses
 from jaxreplay._ops.write import empty, with_observations
 from jaxreplay._options.normalize import ObsStatistics
 from jaxreplay._options.return_to_go import write_returns
+from jaxreplay._schema import split_older
 from jaxreplay._state import State
 from jaxreplay._step import Step, StepId
 from jaxreplay._store import (
@@ -57,7 +58,7 @@ def counters(parts: Parts, state: State) -> tuple[Named, Named]:
     counters["running_return"] = jnp.stack(store.progress.running_return, axis=-1)
     counters["added"] = store.wraps, store.cursor.count
     if store.frames:
-        counters["earlier"] = store.frames.earlier
+        counters["earlier"] = store.frames.surplus
     if not entries.keys().isdisjoint(("masses", "queue", "sampler")):
         anchors = AnchorIndex(state.store)
         counters |= {"anchors_before": anchors.oldest_position, "anchors": anchors.count}
@@ -97,7 +98,7 @@ def steps(parts: Parts, state: State, id: StepId, first_env: Any) -> Named:
         age = anchors.age(id)
         found["priority"] = jnp.where(age >= 0, masses.of(anchors, id.env, age), -1)
     if state.layout.masses_from_rows:
-        # It is not always the stored mass: an episode may have been ended after its step entered.
+        # The initial mass may differ from the stored one, if the episode was ended later.
         initial = _initial_masses(parts.samplers[-1], store, jax.tree.map(jnp.ravel, id), first_env)
         initial = initial.reshape(age.shape).astype(jnp.float32)
         found["initial_priority"] = jnp.where(age >= 0, initial, -1)
@@ -156,7 +157,7 @@ def with_stacks(layout: Layout, previous: Any, block: Named, added: Array) -> tu
     steps = frames.saved_stacks(previous, Step(block["obs"], next_obs=block.get("next_obs")), block)
     last = frames.to_stacks(steps.obs if steps.next_obs is None else steps.next_obs, 2)
     last = jax.tree.map(lambda x: x[added - 1, iota(added.shape)], last)
-    rest = {name: x for name, x in block.items() if not name.startswith("back")}
+    rest = {name: x for name, x in block.items() if not split_older(name)[0]}
     return rest | {"obs": steps.obs, "next_obs": steps.next_obs}, select(added > 0, last, previous)
 
 
@@ -195,7 +196,7 @@ def finish(parts: Parts, state: State, saved: Saved, first_env: int) -> State:
     """Puts back what `counters_and_totals` gave, as far as the save has it."""
     progress = Progress(*(saved.counters[name] for name in Progress._fields))
     progress = progress._replace(running_return=Total.unstacked(progress.running_return))
-    if (frames := state.layout.frames) and frames.option.stacked_input:
+    if (frames := state.layout.frames) and state.layout.takes_stacks:
         store = state.store
         evicted = saved.counters["size"] - store.size
         missing = jnp.maximum(-saved.counters.get("earlier", 0) - evicted, 0)
@@ -204,7 +205,7 @@ def finish(parts: Parts, state: State, saved: Saved, first_env: int) -> State:
             missing = jnp.maximum(
                 store.incomplete(frames.width - 1, loaded) - loaded + store.size, 0
             )
-        state = state.replace(store.replace(frames=store.frames._replace(earlier=-missing)))
+        state = state.replace(store.replace(frames=store.frames._replace(lacking=missing)))
     state = _with_progress(state, progress)
     if "writes" in state.entries:
         state = state.replace(writes=jnp.asarray(saved.largest["writes"]))

@@ -86,7 +86,7 @@ def _write_steps(call: Call, state: State, end: Any, steps: Step | None, added: 
         state = with_observations(state, steps, added)
     if parts.decay is not None:
         store = write_returns(store, parts.decay, old.open_steps + added, length * len(added))
-    given = jax.tree.map(lambda x: x[0], steps), end  # They may have been computed from a sample.
+    given = jax.tree.map(lambda x: x[0], steps), end  # Steps may be computed from a sample.
     return _commit(call, state, ended, store, length, given)
 
 
@@ -125,14 +125,14 @@ def _append(call: Call, state: State, steps: Step, added: Array) -> State:
     return _write_steps(call, state, (mask, jnp.zeros_like(mask)), steps, added)
 
 
-@op(0, 0, writes=True)
+@op(step=0, mask=0, writes=True)
 def add(call: Call, step: Step, mask: Array | None) -> State:
     step, mask = call.state.layout.with_env_axis((step, mask))
     added = jnp.ones_like(call.state.store.size) if mask is None else mask.astype(jnp.int32)
     return _append(call, call.state, jax.tree.map(lambda x: x[None], step), added)
 
 
-@op(1, 1, writes=True)
+@op(steps=1, mask=1, writes=True)
 def extend(call: Call, steps: Step, mask: Array | None, *, skips_hooks: bool = False) -> State:
     if skips_hooks:
         call = dataclasses.replace(call, parts=call.parts._replace(hooks=()))
@@ -175,14 +175,14 @@ def extend(call: Call, steps: Step, mask: Array | None, *, skips_hooks: bool = F
     return lax.fori_loop(0, blocks, write, vary_like(state, steps, mask))
 
 
-@op(0, 0, writes=True)
+@op(mask=0, terminated=0, writes=True)
 def end_episodes(call: Call, mask: Array | None, terminated: Array) -> State:
     mask, terminated = call.state.layout.with_env_axis((mask, terminated))
     end = jnp.ones_like(terminated) if mask is None else mask, terminated
     return _write_steps(call, call.state, end, None, jnp.zeros_like(call.state.store.size))
 
 
-@op(0, writes=True)
+@op(timestep=0, writes=True)
 def open_episodes(call: Call, timestep: Array) -> State:
     """In an empty state, gives each env's next step this timestep."""
     store = call.state.store
@@ -215,12 +215,12 @@ def _on_some_envs(whole: Op) -> Op:
 ON_SOME_ENVS = {whole: _on_some_envs(whole) for whole in (add, extend, end_episodes)}
 
 
-@op(0, writes=True)
+@op(last=0, writes=True)
 def trim(call: Call, last: Array) -> State:
     return _keep_newest(call, call.state.layout.with_env_axis(last))
 
 
-@op(0, writes=True)
+@op(at_least=0, writes=True)
 def trim_by(call: Call, at_least: Array, *, field: str, leaf: int) -> State:
     """Scans from each env's oldest step, since the leaf may rise and fall, as with late actors."""
     store = call.state.store
@@ -282,7 +282,7 @@ def clear(call: Call, *, keep_stats: bool) -> State:
     return state.replace(store)
 
 
-@op("as ids", "as ids", "as ids", writes=True)
+@op(id="as ids", mask="as ids", values="as ids", writes=True)
 def write(call: Call, id: StepId, mask: Array, values: dict[str, Any]) -> State:
     def local(state: State, id: StepId, mask: Array, values: dict[str, Any]) -> State:
         store = state.store
@@ -296,7 +296,7 @@ def write(call: Call, id: StepId, mask: Array, values: dict[str, Any]) -> State:
     return state.replace(writes=state.entries["writes"] + 1) if state.layout.schema.plain else state
 
 
-@op("as ids", "as ids", "as ids", writes=True)
+@op(anchor="as ids", mask="as ids", values="as ids", writes=True)
 def update_priorities(call: Call, anchor: StepId, mask: Array, values: Array) -> State:
     sampler: Any = call.parts.samplers[-1]
 

@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
 
 from jaxreplay._saving.storage import require
+from jaxreplay._schema import older_name, split_older
 from jaxreplay._store import Layout
 
 T = TypeVar("T")
 Tensors = dict[str, np.ndarray]
+Take = Callable[[np.ndarray], np.ndarray]
 
 _MIN_CHUNK_BYTES = 2**16
 _MAX_CHUNK_BYTES = 2**23
@@ -38,14 +39,26 @@ def predicted(tensors: Iterable[str]) -> Iterator[tuple[str, dict[str, str], int
     shifted. A field comes after the one that predicts it.
     """
     fields = [("next_obs", "obs", -1)]
-    for back in itertools.count(1):
-        if not any(name.startswith(f"back{back}:") for name in tensors):
-            break
-        newer = f"back{back - 1}:obs" if back > 1 else "obs"
-        fields += [(f"back{back}:obs", newer, 1), (f"back{back}:next_obs", newer, 0)]
+    for back in range(1, 1 + max((split_older(name)[0] for name in tensors), default=0)):
+        newer = older_name(back - 1, "obs")
+        fields += [(older_name(back, "obs"), newer, 1), (older_name(back, "next_obs"), newer, 0)]
     for field, source, shift in fields:
         if leaves := {x: source + x.removeprefix(field) for x in tensors if x.startswith(field)}:
             yield field, leaves, shift
+
+
+def decoder(is_own: np.ndarray, own: Take, source: Take, shift: int) -> Take:
+    """Returns a reader of a predicted leaf's rows, from readers of its own rows and its source."""
+    position = np.cumsum(is_own) - 1
+
+    def take(rows: np.ndarray) -> np.ndarray:
+        mine = is_own[rows]
+        written = own(position[rows[mine]])
+        out = np.empty((len(rows), *written.shape[1:]), written.dtype)
+        out[mine], out[~mine] = written, source(rows[~mine] - shift)
+        return out
+
+    return take
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,11 +110,10 @@ class Chunk:
         start = tensors.pop("start")
         count = tensors.pop("count")
         for field, leaves, shift in predicted(tensors):
-            differs = tensors.pop(f"own_{field}")
+            is_own = tensors.pop(f"own_{field}")
             for name, source in leaves.items():
-                rows = np.roll(tensors[source], shift, axis=0)
-                rows[differs] = tensors[name]
-                tensors[name] = rows
+                own, other = (tensors[x].__getitem__ for x in (name, source))
+                tensors[name] = decoder(is_own, own, other, shift)(np.arange(len(is_own)))
         return Chunk(first_env, start, count, tensors)
 
 

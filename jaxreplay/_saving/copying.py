@@ -20,7 +20,7 @@ from jaxreplay._ops.op import Parts
 from jaxreplay._ops.write import empty
 from jaxreplay._saving import description
 from jaxreplay._saving.chunks import Chunk, Tensors, chunk_length
-from jaxreplay._schema import Schema
+from jaxreplay._schema import Schema, split_older
 from jaxreplay._state import State
 from jaxreplay._step import StepId
 from jaxreplay._store import Layout
@@ -126,9 +126,11 @@ class Copy:
 def _by_name(schema: Schema, found: dict[str, Any]) -> dict[str, Any]:
     named: dict[str, Array] = {}
     for field, tree in found.items():
-        # Older frames, such as `back1:obs`, have `None` for the leaves that are not stacked.
+        # Older frames have `None` for the leaves that are not stacked.
         leaves = (
-            schema.fields["obs"].flatten(field, tree) if ":" in field else jax.tree.leaves(tree)
+            schema.fields["obs"].flatten(field, tree)
+            if split_older(field)[0]
+            else jax.tree.leaves(tree)
         )
         named |= dict(zip(schema.names(field), leaves, strict=True))
     return {name: x for name, x in named.items() if x is not None}

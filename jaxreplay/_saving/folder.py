@@ -126,7 +126,7 @@ class Checkpoint:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.manifest = folder.manifest()
-        self._is_v1 = self.manifest["version"] == 1  # Its manifest has no counters and no lag.
+        self._is_v1 = self.manifest["version"] == 1  # Version 1 has no counters and no lag.
         self._chunks: dict[tuple[str, int], list[Entry]] = {}
         for entry in self.manifest["files"]:
             self._chunks.setdefault((entry["kind"], entry.get("chunk", 0)), []).append(entry)

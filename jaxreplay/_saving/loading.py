@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from jaxreplay._ops import snapshot
 from jaxreplay._saving import chunks, description, shards
 from jaxreplay._saving.chunks import Chunk, Tensors
 from jaxreplay._saving.folder import Checkpoint, Folder
-from jaxreplay._schema import Schema
+from jaxreplay._schema import Schema, older_name, split_older
 from jaxreplay._sharded import ShardedBuffer
 from jaxreplay._state import State
 from jaxreplay._step import PyTree, Step, StepId
@@ -135,7 +134,7 @@ def _checked_layout(saved: Checkpoint, executor: Executor, given: Schema | None)
         raise ValueError(
             f"The save in {path} has {num_envs} envs. Use Buffer(num_envs={num_envs})."
         )
-    if frames and frames.stacked_input and not (frames.pad or _has_stacks(saved, layout)):
+    if frames and layout.takes_stacks and not (frames.pad or _has_stacks(saved, layout)):
         warn(
             f"The save in {path} has single frames, and not the stacks that opened its episodes. "
             "Each is taken to continue the stack before it, unless next_obs shows a reset."
@@ -170,10 +169,10 @@ def _load_shard(
         if saved.manifest["return_to_go"] != spec.return_to_go:
             tensors.pop("return_to_go", None)
         if not _has_stacks(saved, layout):
-            tensors = {name: x for name, x in tensors.items() if not name.startswith("back")}
+            tensors = {name: x for name, x in tensors.items() if not split_older(name)[0]}
         block = _fields(layout.schema, tensors)
         count = chunk.count.astype(np.int32)
-        if layout.frames and layout.frames.option.stacked_input:
+        if layout.takes_stacks:
             block, previous = snapshot.with_stacks(layout, previous, block, count)
         state = snapshot.append(spec.parts, state, _stored(leaves, block, count), count)
         jax.block_until_ready(state)  # Otherwise queued blocks would accumulate in memory.
@@ -184,7 +183,9 @@ def _load_shard(
             block = {"priority": np.full(t.shape, -1, np.float32)}
             if from_save:
                 block = _read_block(saved, "priorities", chunk)
-            if saved.manifest["version"] < 3:  # It has 0 for steps that are not anchors.
+            if (
+                saved.manifest["version"] < 3
+            ):  # Versions 1 and 2 have 0 for steps that are not anchors.
                 block["priority"][block["priority"] <= 0] = -1
             id = StepId(env, (chunk.start + t).astype(np.uint32))
             yield jax.tree.map(np.ravel, (id, t < chunk.count, block))
@@ -245,15 +246,15 @@ def _read_block(saved: Checkpoint, kind: str, wanted: Chunk) -> Tensors:
 
 def _fields(schema: Schema, tensors: Tensors) -> dict[str, Any]:
     """Gathers the tensors of each field, and of its older frames, into a pytree."""
-    prefixes = {match[0] for name in tensors if (match := re.match(r"back\d+:", name))}
+    backs = sorted({0, *(split_older(name)[0] for name in tensors)})
     fields = {}
-    for prefix, (name, field) in itertools.product(("", *prefixes), schema.recorded):
-        names = schema.names(prefix + name)
+    for back, (name, field) in itertools.product(backs, schema.recorded):
+        names = schema.names(older_name(back, name))
         if any(x in tensors for x in names) or not names:
             pairs = zip(names, field.leaves, strict=True)
             leaves = [
                 description.from_tensor(tensors.pop(x), leaf) if x in tensors else None
                 for x, leaf in pairs
             ]
-            fields[prefix + name] = field.treedef.unflatten(leaves)
+            fields[older_name(back, name)] = field.treedef.unflatten(leaves)
     return fields | tensors

@@ -81,7 +81,7 @@ class Moment(NamedTuple):
 
 
 def shards_of(executor: Executor, layout: Layout, state: State, lease: Lease) -> list[Shard]:
-    """Those that this process saves. `layout` is that of a state that has all the leaves."""
+    """The shards that this process saves. `layout` includes any offloaded leaves."""
     return [
         Shard(executor.spec.parts, shard, lease, layout, position * layout.ring.num_envs)
         for position, shard in shards.split(executor, state).items()

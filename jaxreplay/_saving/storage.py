@@ -173,7 +173,7 @@ def storage_at(path: Any) -> Disk | Remote:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
         raise TypeError(f"path must be a folder's path or URL, got {path!r}.")
-    text = _CACHE_LAYER.sub("", text)  # These would keep serving a replaced manifest.
+    text = _CACHE_LAYER.sub("", text)  # A cache would keep serving a replaced manifest.
     if re.match(r"[a-zA-Z][\w+.-]+:/(?!/)", text):
         raise ValueError(
             f"path is {text}, a URL with a missing slash (pathlib.Path removes one). Pass a "

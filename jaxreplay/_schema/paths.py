@@ -15,7 +15,7 @@ def names(path: tuple[Any, ...]) -> tuple[str, ...]:
 
 
 def children(tree: PyTree) -> tuple[dict[str, PyTree], Any]:
-    """Those of a container by name, and what joins them again. An array has none."""
+    """A container's children by name, and a function that joins them. An array has none."""
     if getattr(tree, "stands_for_an_array", False):
         return {}, None
     found, treedef = jax.tree.flatten_with_path(tree, lambda path, _: len(path) == 1, True)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -202,10 +203,10 @@ class Schema:
 
     def names(self, field: str) -> list[str]:
         """The paths of a field's leaves, such as `obs['x']`. Any other column is one leaf."""
-        prefix, colon, field = field.rpartition(":")  # As in `back1:obs`, for older frames.
+        back, field = split_older(field)
         if field not in self.fields:
             return [field]
-        name = prefix + colon + ("item" if self.plain else field)
+        name = older_name(back, "item" if self.plain else field)
         return [name + at for at in self.fields[field].suffixes]
 
     @property
@@ -292,3 +293,14 @@ def _check_continuation(continuation: Leaf, reward: Leaf) -> None:
             f"example.continuation has shape {continuation.shape}, which does not broadcast "
             f"against the reward's {reward.shape}. Give each one value, or one per agent."
         )
+
+
+def older_name(back: int, name: str) -> str:
+    """The name in saves of a stack's frame that is `back` before its newest, as in `back2:obs`."""
+    return f"back{back}:{name}" if back else name
+
+
+def split_older(name: str) -> tuple[int, str]:
+    """Undoes `older_name`."""
+    match = re.match(r"back(\d+):", name)
+    return (int(match[1]), name[match.end() :]) if match else (0, name)

@@ -17,7 +17,7 @@ from jaxreplay._stateful.jumps import Jumps
 from jaxreplay._stateful.rate import Ticket
 from jaxreplay._stateful.runner import NO_SAMPLE, Runner
 from jaxreplay._stateful.signals import entry_point, is_in_handler, uninterrupted
-from jaxreplay._stateful.staging import Packing, Staged, Staging
+from jaxreplay._stateful.staging import Staged, Staging, StepBytes
 from jaxreplay._stateful.tracing import EAGER, current_trace
 from jaxreplay._step import PyTree, Step
 from jaxreplay._xla import is_key
@@ -162,7 +162,7 @@ class Adds:
         if envs is None:
             return self._runner.staging.pack(step, mask)
         if len(envs) not in self._partial:
-            packing = Packing(self._runner.shapes.layout.given, envs.shape, is_partial=True)
+            packing = StepBytes(self._runner.shapes.layout.given, envs.shape, is_partial=True)
             self._partial[len(envs)] = Staging(packing)
         return self._partial[len(envs)].pack(step, mask, envs)
 

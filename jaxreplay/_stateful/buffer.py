@@ -140,7 +140,7 @@ class StatefulBuffer:
         self._adds = Adds(self._runner, self._jumps)
         self._batches = Batches(self._runner, batch_device, prefetch)
         self._saves = Saves(self._runner)
-        if is_state and offloaded:  # Its leaves move out a chunk at a time.
+        if is_state and offloaded:  # The state's leaves move out a chunk at a time.
             with tempfile.TemporaryDirectory() as folder:
                 save(folder, buffer, example)
                 self.load(folder)

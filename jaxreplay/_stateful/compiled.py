@@ -18,7 +18,7 @@ from jaxreplay._ops import read, write
 from jaxreplay._ops.op import Op
 from jaxreplay._state import State
 from jaxreplay._stateful.jitted import Jitted
-from jaxreplay._stateful.staging import HEADER, Packing
+from jaxreplay._stateful.staging import HEADER, StepBytes
 
 AfterAdds = list[Jitted]
 """Two functions, indexed by whether the waiting steps may have `first`."""
@@ -30,7 +30,7 @@ def may_donate() -> bool:
     return not (config.jax_debug_nans or config.jax_debug_infs)
 
 
-def after_adds(executor: Executor, packing: Packing, fn: Any, **options: Any) -> AfterAdds:
+def after_adds(executor: Executor, packing: StepBytes, fn: Any, **options: Any) -> AfterAdds:
     return [
         Jitted(_after_adds(executor, packing, fn, has_first), **options)
         for has_first in (False, True)
@@ -38,7 +38,7 @@ def after_adds(executor: Executor, packing: Packing, fn: Any, **options: Any) ->
 
 
 def _after_adds(
-    executor: Executor, packing: Packing, fn: Any, has_first: bool
+    executor: Executor, packing: StepBytes, fn: Any, has_first: bool
 ) -> Callable[..., Any]:
     """Adds the waiting steps, then runs `fn`. `words` holds their count, the key and the steps."""
 
@@ -109,7 +109,7 @@ def draw(executor: Executor) -> Jitted:
 
 
 @cached
-def advance(executor: Executor, packing: Packing) -> AfterAdds:
+def advance(executor: Executor, packing: StepBytes) -> AfterAdds:
     """Adds the waiting steps, and also samples unless `shape` is None."""
 
     def advance(state: State, key: Array, choice: Any, beta: Any, shape: Any) -> Any:

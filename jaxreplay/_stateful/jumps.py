@@ -208,8 +208,7 @@ class Jumps:
             return steps, observed, mask, runner.leaves.lease(observed)
 
         steps, observed, mask, lease = runner.retry(runner.locked, newest)
-        frames = runner.leaves.layout.frames
-        obs, next_obs = lease.resolve(observed, stacks=bool(frames and frames.option.stacked_input))
+        obs, next_obs = lease.resolve(observed, stacks=runner.leaves.layout.takes_stacks)
         block = self._block(steps, obs, next_obs, mask, len(self._is_open))
         block = jax.tree.map(lambda x: x[:, at], block)
         self._is_open[at] &= ~block.mask.any(0)

@@ -30,7 +30,7 @@ from jaxreplay._stateful.devices import replicated
 from jaxreplay._stateful.jitted import Jitted, NotReady
 from jaxreplay._stateful.rate import Limiter, Rate
 from jaxreplay._stateful.signals import entry_point, uninterrupted
-from jaxreplay._stateful.staging import Packing, Staged, Staging
+from jaxreplay._stateful.staging import Staged, Staging, StepBytes
 from jaxreplay._stateful.tracing import INSIDE_JIT
 from jaxreplay._step import PyTree
 
@@ -81,7 +81,7 @@ class Runner:
         self.seed = seed
         self.draws = 0  # How many keys have been used.
         self.running = False  # Whether a donating call is in progress.
-        self.staging = Staging(Packing(state.layout.given, executor.env_shape))
+        self.staging = Staging(StepBytes(state.layout.given, executor.env_shape))
         self.staged: list[Staged] = []
         # Looked up once: hashing the buffer at each call takes longer than a sample's kernels.
         self._advance = functools.cache(functools.partial(compiled.advance, executor))

@@ -102,7 +102,7 @@ class Saves:
             return future
 
     def _start(self, future: _Background, run: Callable[..., None]) -> None:
-        # It is no daemon, so Python waits for it before it exits.
+        # The thread is no daemon, so Python waits for it at exit.
         threading.Thread(
             target=future.run, args=(run,), name="jaxreplay-save", daemon=False
         ).start()

@@ -113,7 +113,7 @@ def entry_point(method: Callable[P, T]) -> Callable[P, T]:
                 if relay.pending:
                     relay.release()
             finally:
-                if relay.raised:  # It may have interrupted the first `restore`.
+                if relay.raised:  # A handler may have interrupted the first `restore`.
                     relay.restore()
                     raise relay.raised from None
 

@@ -23,7 +23,7 @@ HEADER = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Packing:
+class StepBytes:
     """Packs one add into uint32 words: a cell for each leaf of the step, and one for the mask.
 
     If the add `is_partial`, it has only some of the buffer's envs, and a last cell for their ids.
@@ -61,9 +61,9 @@ class Staged(NamedTuple):
 
 
 class Staging:
-    """Converts adds of one `Packing` to bytes, and those to the words of a call."""
+    """Converts adds of one `StepBytes` to bytes, and those to the words of a call."""
 
-    def __init__(self, packing: Packing) -> None:
+    def __init__(self, packing: StepBytes) -> None:
         self.packing = packing
         self.has_first = False  # Whether any step so far has had `first`.
         self._structure: Any = jax.tree.structure(packing.tree)

@@ -17,6 +17,7 @@ from jaxreplay._store.frames import (
     single_frame_schema,
     stacked_schema,
     stacking_of,
+    takes_stacks,
 )
 from jaxreplay._store.layout import REVISION, Layout
 from jaxreplay._store.masses import Masses

@@ -38,7 +38,7 @@ class AnchorIndex:
         self.layout = store.layout
         self.rule = rule or store.layout.rules[0]
         self.name = store.layout.name(self.rule)
-        self.cursor = store.indexes.get(self.name, store.cursor)  # It counts ranks.
+        self.cursor = store.indexes.get(self.name, store.cursor)  # This cursor counts ranks.
         self.span = store.spans.get(self.name) or self._measure()
         self.count = self.span.count
 

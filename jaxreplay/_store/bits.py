@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxreplay._schema import Leaf
-from jaxreplay._xla import any_bit, is_key
+from jaxreplay._xla import any_bit, flat_first, is_key
 
 WORD = np.dtype(np.uint32)
 
@@ -102,7 +102,8 @@ def _planes(n: int) -> list[slice]:
 
 def pack_booleans(x: Array) -> Array:
     """`[N, n]` booleans as `[N, ceil(n / 8)]` bytes. Each bit is a slice, which vectorizes."""
-    planes = [x[:, plane].astype(jnp.uint8) << bit for bit, plane in enumerate(_planes(x.shape[1]))]
+    x = flat_first(x.astype(jnp.uint8))
+    planes = [x[:, plane] << bit for bit, plane in enumerate(_planes(x.shape[1]))]
     return functools.reduce(jnp.bitwise_or, planes)
 
 

@@ -34,7 +34,7 @@ class Progress(NamedTuple):
     """All `[E, ...]`. Saves have them under these names."""
 
     open_timestep: Array
-    """That of the open episode's newest step, or -1 if none is open."""
+    """The timestep of the open episode's newest step, or -1 if none is open."""
     open_start: Array
     """The number of the open episode's first step, or of the next step if none is open."""
     running_return: Total

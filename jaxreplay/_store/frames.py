@@ -27,7 +27,7 @@ from jaxreplay._arrays.indexing import (
     unsigned,
 )
 from jaxreplay._config import Config
-from jaxreplay._schema import Field, Leaf, Schema
+from jaxreplay._schema import Field, Leaf, Schema, older_name
 from jaxreplay._step import PyTree, Step, StepId, around
 from jaxreplay._store.bits import flat_bits, same_bits
 from jaxreplay._store.ring import Cursor, Ring
@@ -96,6 +96,11 @@ def _stacked_leaves(frames: Frames, obs: Field) -> list[bool]:
     return obs.under("only", frames.only) if frames.only else [True] * len(obs.leaves)
 
 
+def takes_stacks(frames: Frames | None) -> bool:
+    """Whether observations are added as stacks."""
+    return bool(frames and frames.stacked_input)
+
+
 def history_of(frames: Frames | None) -> int:
     """How many earlier steps a step's stack is built from."""
     return frames.stack - 1 if frames and frames.stack and not frames.stacked_input else 0
@@ -145,10 +150,30 @@ class FrameCounters(NamedTuple):
     size: Array
     """The frames in the ring, without its spare ones."""
     depth: Array
-    """That of the newest stack; see `FrameLayout.columns`."""
+    """The depth of the newest stack; see `FrameLayout.columns`."""
     earlier: Array
-    """How many steps before the oldest still provide their frames, after `trim` or `clear`. If it
-    is negative, that many of the oldest were loaded from a save that lacks their stacks."""
+    """How many steps before the oldest still provide their frames, after `trim` or `clear`."""
+    lacking: Array | None
+    """With `stacked_input`, how many of the oldest steps came from a save without their stacks."""
+
+    @property
+    def surplus(self) -> Array:
+        """How many more steps provide their frames than are stored. It may be negative."""
+        return self.earlier if self.lacking is None else -self.lacking
+
+    def trimmed(self, steps: Array, history: int) -> "FrameCounters":
+        """The counters after evicting the oldest `steps`, whose frames stay."""
+        return self._evicted(steps)._replace(earlier=jnp.minimum(self.earlier + steps, history))
+
+    def overwritten(self, steps: Array) -> "FrameCounters":
+        """The counters after overwriting the oldest `steps`, if that is positive."""
+        earlier = jnp.where(steps > 0, 0, self.earlier)
+        return self._evicted(jnp.maximum(steps, 0))._replace(earlier=earlier)
+
+    def _evicted(self, steps: Array) -> "FrameCounters":
+        if self.lacking is None:
+            return self
+        return self._replace(lacking=jnp.maximum(self.lacking - steps, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +184,7 @@ class FrameLayout:
     frame: Field
     has_next_obs: bool
     steps: Ring
-    """It has a spare row for each earlier step of a stack."""
+    """The ring of steps, with a spare row for each earlier step of a stack."""
 
     @property
     def has_ring(self) -> bool:
@@ -205,7 +230,7 @@ class FrameLayout:
 
     @functools.cached_property
     def ring(self) -> Ring:
-        """Its spare frames complete the oldest step's stack."""
+        """The ring of frames. Its spare frames complete the oldest step's stack."""
         frames = max(self.steps.capacity, self.width * self.has_next_obs) + self.has_next_obs
         spare = self.width - 1 + self.history * self.most_per_step
         return dataclasses.replace(self.steps, capacity=frames, spare=spare)
@@ -229,7 +254,8 @@ class FrameLayout:
 
     def start(self) -> FrameCounters:
         cursor = self.steps.start()
-        return FrameCounters(cursor, *[cursor.position] * 3)
+        zero = cursor.position
+        return FrameCounters(cursor, zero, zero, zero, zero if self.option.stacked_input else None)
 
     def to_stacks(self, obs: PyTree, axes: int) -> PyTree:
         """Observations as they are added, behind `axes` batch axes, as `[..., width]` frames."""
@@ -318,7 +344,7 @@ class FrameLayout:
         self, counters: FrameCounters, env: Array, older: Array, timestep: Array
     ) -> Array:
         """Whether stored steps, with this many `older` ones in their env, have all their frames."""
-        is_complete = jnp.minimum(timestep, self.history) <= older + take(counters.earlier, env)
+        is_complete = jnp.minimum(timestep, self.history) <= older + take(counters.surplus, env)
         return is_complete & (timestep >= self.min_timestep)
 
     def extra_slots(self, counters: FrameCounters, oldest: Columns, size: Array) -> Array:
@@ -427,10 +453,10 @@ class FrameLayout:
     # Saving
 
     def older_frames(self, steps: Step, axes: int) -> Columns:
-        """All but the newest frame of stacked leaves. `back2:obs` is two before the newest."""
+        """All but the newest frame of stacked leaves, by their `older_name`."""
         stacks = {name: self.to_stacks(getattr(steps, name), axes) for name in self._observed}
         return {
-            f"back{back}:{name}": self._map(
+            older_name(back, name): self._map(
                 functools.partial(_frame_at, index=-1 - back, axes=axes), lambda _: None, stack
             )
             for name, stack in stacks.items()
@@ -439,7 +465,7 @@ class FrameLayout:
 
     def saved_stacks(self, previous: PyTree, steps: Step, block: Columns) -> Step:
         """Makes stacks of `[T, E]` saved steps, from their `older_frames` if it has them."""
-        if self.width > 1 and "back1:obs" not in block:
+        if self.width > 1 and older_name(1, "obs") not in block:
             return self._restack(previous, steps, block["timestep"])
 
         def stack(newest: Array, *older: Any) -> Array:
@@ -448,7 +474,7 @@ class FrameLayout:
 
         stacks = {}
         for name in self._observed:
-            older = [block[f"back{n}:{name}"] for n in range(self.width - 1, 0, -1)]
+            older = [block[older_name(n, name)] for n in range(self.width - 1, 0, -1)]
             stacks[name] = self.from_stacks(jax.tree.map(stack, block[name], *older), 2)
         return steps.replace(**stacks)
 

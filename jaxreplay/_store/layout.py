@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreplay._arrays.returns import float_dtype
 from jaxreplay._schema import Field, Schema
-from jaxreplay._store.frames import FrameLayout
+from jaxreplay._store.frames import FrameLayout, takes_stacks
 from jaxreplay._store.ring import Ring
 from jaxreplay._store.rule import Rule, has_gaps, rule_key
 from jaxreplay._store.table import WORD_FIELD, Table
@@ -26,7 +26,7 @@ class Layout:
     given: Schema
     """What the user adds."""
     schema: Schema
-    """The same, with single frames in place of stacks."""
+    """Like `given`, with single frames in place of stacks."""
     ring: Ring
     env_axis: bool
     frames: FrameLayout | None
@@ -38,7 +38,7 @@ class Layout:
     long_runs: bool = False
     """Whether the default view's rows are long windows."""
     rules: tuple[Rule, ...] = ()
-    """Whose anchors the state can find. The first is that of the default view."""
+    """The rules whose anchors the state can find, the default view's first."""
     lookahead: int = 0
     """An anchor's row grows until this many steps follow it. It is 0 without a queue."""
     masses_from_rows: bool = False
@@ -93,6 +93,11 @@ class Layout:
     def history(self) -> int:
         """How many earlier steps a step's stack is built from."""
         return self.frames.history if self.frames else 0
+
+    @property
+    def takes_stacks(self) -> bool:
+        """Whether observations are added as stacks."""
+        return takes_stacks(self.frames and self.frames.option)
 
     @property
     def slots_per_step(self) -> int:

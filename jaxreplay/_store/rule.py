@@ -104,4 +104,4 @@ def ends_window(
 
 
 WHOLE_EPISODES = Rule(first_only=True, finished_only=True)
-"""Its index lists every episode start, so it also tells where any step's episode ends."""
+"""This rule's index lists every episode start, so it also tells where an episode ends."""

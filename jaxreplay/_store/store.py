@@ -16,7 +16,7 @@ from jaxreplay._store.layout import Layout
 from jaxreplay._store.ring import Cursor
 from jaxreplay._store.rule import depends_on_flags, ends_window, has_gaps
 from jaxreplay._store.table import BackingArrays, Columns
-from jaxreplay._xla import Reading, after
+from jaxreplay._xla import Access, after
 
 # The values of the column `end`.
 CONTINUES, TERMINATED, TRUNCATED = range(3)
@@ -52,7 +52,7 @@ class Store:
     indexes: dict[str, Cursor]
     spans: dict[str, Span]
     frames: FrameCounters | Any
-    reading: Reading | None = dataclasses.field(default=None, metadata={"static": True})
+    reading: Access | None = dataclasses.field(default=None, metadata={"static": True})
     """How it is read, where the shape of the ids does not say."""
 
     @staticmethod
@@ -98,7 +98,7 @@ class Store:
         """How many of each env's newest steps are stored, with all their frames."""
         if not self.layout.frames:
             return self.size
-        steps = self.size + self.frames.earlier
+        steps = self.size + self.frames.surplus
         return jnp.minimum(self.size, steps - self.incomplete(self.layout.history, steps))
 
     def incomplete(self, history: int, steps: Array) -> Array | int:
@@ -122,11 +122,13 @@ class Store:
         is_env = (id.env >= 0) & (id.env < len(self.size))
         return is_env & (unsigned(self.age(id)) < unsigned(take(self.size, id.env)))
 
-    def read(self, id: StepId, names: Iterable[str]) -> Columns:
-        """Those of the named columns that exist. An id that is not stored reads some other step."""
+    def read(self, id: StepId, names: Iterable[str], keep: Array | None = None) -> Columns:
+        """Reads the named columns that exist. An id that is not stored reads some other step."""
         names = [name for name in names if name in self.layout.columns]
         slot = self.layout.ring.slot(self.cursor, *id)
-        return self.layout.tables["steps"].read(self.tables["steps"], slot, names, self.reading)
+        return self.layout.tables["steps"].read(
+            self.tables["steps"], slot, names, self.reading, keep
+        )
 
     def window_end(self, index: str, env: Array, rank: Array) -> Array:
         """The step numbers that an index lists."""
@@ -161,9 +163,7 @@ class Store:
     def keep_newest(self, steps: Array) -> "Store":
         """Evicts all but `[E]` steps. The evicted still provide frames for the stacks of others."""
         size = jnp.clip(steps, 0, self.size)
-        frames = self.frames and self.frames._replace(
-            earlier=jnp.minimum(self.frames.earlier + self.size - size, self.layout.history)
-        )
+        frames = self.frames and self.frames.trimmed(self.size - size, self.layout.history)
         return self.replace(size=size, frames=frames)
 
     def append(self, steps: Step, added: Array, returns: Array | None = None) -> "Store":
@@ -204,9 +204,7 @@ class Store:
             room = signed(jnp.minimum(cursor.count - oldest, room))
 
         if frames:
-            overwritten = self.size + added - room
-            earlier = jnp.minimum(frames.earlier + overwritten, 0)
-            frames = frames._replace(earlier=jnp.where(overwritten > 0, earlier, frames.earlier))
+            frames = frames.overwritten(self.size + added - room)
 
         values = {name: jax.tree.leaves(columns[name]) for name in layout.columns}
         tables["steps"] = self._write(

@@ -122,11 +122,13 @@ class Table:
         arrays: BackingArrays,
         slot: Array,
         names: Sequence[str],
-        how: _xla.Reading | None = None,
+        how: _xla.Access | None = None,
+        keep: Array | None = None,
     ) -> Columns:
         """The named columns, behind the axes of `slot`. A slot out of range reads some row.
 
         Packed leaves share one gather. In "bulk" or "apart" each has its own, which XLA can drop.
+        Booleans are false where `keep` is: on a CPU, masking their bits is several times as fast.
         """
         apart = how in ("bulk", "apart")
         packed = [cell for name in names for cell in self._cells[name] if not (cell.array or apart)]
@@ -142,6 +144,8 @@ class Table:
                 )
             else:
                 bits = words[:, start - low : stop - low]
+            if keep is not None and leaf.dtype == bool:
+                bits = jnp.where(keep.reshape(-1, 1), bits, 0)
             if (stored := _as_stored(leaf)) == leaf:
                 return leaf_from_bits(bits, leaf, slot.shape)
             booleans = unpack_booleans(leaf_from_bits(bits, stored, (slot.size,)), leaf.nbytes)

@@ -3,7 +3,7 @@
 from jaxreplay._xla.backing import (
     ROW,
     STORE_SCOPE,
-    Reading,
+    Access,
     Repeats,
     gather,
     padded_rows,
@@ -14,6 +14,7 @@ from jaxreplay._xla.loops import as_needed, either, most_under_vmap, prefixes, s
 from jaxreplay._xla.ordering import (
     Reads,
     after,
+    flat_first,
     for_each_row,
     materialized,
     once,

@@ -42,6 +42,8 @@ def _place(array: Array, slot: Array, pitch: int) -> tuple[Array, Array]:
 
 def _flat_index(array: Array, slot: Array, pitch: int, start: int) -> Array:
     """A CPU moves many slots faster with one index each than with a row and a column."""
+    if array.shape[1] % pitch == 0:
+        return slot * pitch + start
     row, position = _place(array, slot, pitch)
     return row * array.shape[1] + position * pitch + start
 
@@ -90,14 +92,14 @@ def _prefetched(array: Array, slot: Array, pitch: int, start: int, stop: int) ->
     return after(slot, slot)  # A second user keeps the pass from merging with the gather.
 
 
-Reading = Literal["scattered", "runs", "fused", "bulk", "apart"]
+Access = Literal["scattered", "runs", "fused", "bulk", "apart"]
 """The access pattern: random slots; `runs` of neighbours, which the hardware prefetches; `fused`
 into one consumer that every later write depends on; all slots in `bulk`; or each leaf `apart`."""
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6), inline=True)
 def gather(
-    array: Array, slot: Array, pitch: int, start: int, stop: int, how: Reading, fuse: bool = False
+    array: Array, slot: Array, pitch: int, start: int, stop: int, how: Access, fuse: bool = False
 ) -> Array:
     """Elements `start` to `stop` of `[N]` slots. A slot out of range reads some others.
 

@@ -67,7 +67,7 @@ def vary_like(tree: T, *others: Any) -> T:
         missing = tuple(wanted - axes(x))
         if hasattr(lax, "pcast"):
             return lax.pcast(x, missing, to="varying")
-        return vars(lax)["pvary"](x, missing)  # Its name before JAX 0.8.
+        return vars(lax)["pvary"](x, missing)  # The name of `pcast` before JAX 0.8.
 
     return jax.tree.map(vary, tree) if wanted else tree
 

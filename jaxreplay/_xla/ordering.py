@@ -24,6 +24,16 @@ def once(x: Array) -> Array:
     return lax.div(x, (x & 1) | 1)
 
 
+def flat_first(x: Array) -> Array:
+    """`[N, n]` bytes, which a CPU then computes in that shape before it slices them.
+
+    Fused with a reshape from an array with a short last axis, the slices take five times as long.
+    """
+    return lax.platform_dependent(
+        x, cpu=lambda x: lax.optimization_barrier(once(x)), default=lambda x: x
+    )
+
+
 def once_unless_on_gpu(x: Array) -> Array:
     """`once`, for the steps of a long search. A GPU fuses those into fewer kernels without it."""
     return lax.platform_dependent(x, cuda=lambda x: x, default=once)

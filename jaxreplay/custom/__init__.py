@@ -33,6 +33,6 @@ if _typing.TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name == "check":  # It needs `Buffer`, which is built on this module.
+    if name == "check":  # `check` needs `Buffer`, which is built on this module.
         return _importlib.import_module("jaxreplay._conformance").check
     raise AttributeError(f"module 'jaxreplay.custom' has no attribute {name!r}")

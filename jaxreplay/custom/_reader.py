@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,17 @@ from jaxreplay._arrays.indexing import bisect, iota, select, signed, take, unsig
 from jaxreplay._sample import Rows
 from jaxreplay._step import PyTree, Step, StepId, moved, run_from, valid_where
 from jaxreplay._store import WHOLE_EPISODES, AnchorIndex, Columns, Store, flags_of
+
+
+class EarlyMask(NamedTuple):
+    """Booleans that are read from the anchors' `env` are masked by `valid` at once, as bits.
+
+    `done` collects them, so that they need not be masked again.
+    """
+
+    env: Array
+    valid: Array
+    done: list[Array]
 
 
 class Reader:
@@ -30,6 +41,7 @@ class Reader:
         keys: Iterable[Array] = (),
         normalize: Callable[[PyTree], PyTree] | None = None,
         reads: _xla.Reads | None = None,
+        masking: EarlyMask | None = None,
     ) -> None:
         self._store = store
         self._layout = store.layout
@@ -37,6 +49,7 @@ class Reader:
         self._keys = iter(keys)
         self._normalize = normalize
         self._reads = reads or _xla.Reads()
+        self._masking = masking
 
     @property
     def example(self) -> PyTree:
@@ -150,7 +163,7 @@ class Reader:
             return jnp.where(stored, bisect(continues, stored.shape, self.capacity - 1), -1)
         starts = AnchorIndex(store, WHOLE_EPISODES)
         found = self._gather(id, [starts.name])
-        rank = found[starts.name] + unsigned(found["timestep"] == 0)  # That of the next episode.
+        rank = found[starts.name] + unsigned(found["timestep"] == 0)  # The next episode's rank.
         return jnp.where(stored, signed(_start_of(starts, id.env, rank) - id.step) - 1, -1)
 
     def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
@@ -197,7 +210,10 @@ class Reader:
         return sources[first] == sources[second]
 
     def _gather(self, id: StepId, names: Sequence[str] = ()) -> Columns:
-        found = self._store.read(id, [*names, "timestep"])
+        masking = self._masking if self._masking and id.env is self._masking.env else None
+        found = self._store.read(id, [*names, "timestep"], masking.valid if masking else None)
+        if masking:
+            masking.done.extend(x for x in jax.tree.leaves(found) if x.dtype == bool)
         self._reads.record(found["timestep"])
         return found
 

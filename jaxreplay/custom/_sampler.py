@@ -138,7 +138,7 @@ class Sampler(Config):
         return True
 
     def init(self, anchors: Anchors) -> PyTree:
-        """Its state: `None`, or a pytree of `[E, ...]` arrays, which is saved with the buffer.
+        """Returns the sampler's state, which is saved: `None`, or a pytree of `[E, ...]` arrays.
 
         It is also called after a load that has no state for this sampler and view. Then there may
         be anchors already.
@@ -146,11 +146,11 @@ class Sampler(Config):
         return None
 
     def observe(self, state: PyTree, anchors: Anchors, change: Change) -> PyTree:
-        """Its state after a write or `trim`. `anchors` are those stored afterwards."""
+        """Returns the sampler's state after a write or `trim`, given the anchors stored then."""
         return state
 
     def after_clear(self, state: PyTree, anchors: Anchors) -> PyTree:
-        """Its state after `Buffer.clear`. By default it starts again."""
+        """Returns the sampler's state after `Buffer.clear`; by default a new one."""
         return self.init(anchors)
 
     def take(self, state: PyTree, anchors: Anchors, size: int) -> tuple[PyTree, Array, Array]:

@@ -1,6 +1,7 @@
 """The protocol of views, and the masking of their rows."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -35,7 +36,7 @@ class View(Config, abc.ABC):
     """
 
     saved_name: ClassVar[str]
-    """Its name in saves, which decides if a sampler's state is restored. By default the class's."""
+    """The view's name in saves, by default its class's. A sampler's state loads only under it."""
 
     @abc.abstractmethod
     def rule(self) -> Rule:
@@ -54,8 +55,13 @@ class View(Config, abc.ABC):
         return True
 
 
-def mask_rows(view: View | None, rows: Rows, valid: Array, name: str = "rows") -> Rows:
-    """Zeroes padding and rows that are not `valid`. Refuses shapes that would only broadcast."""
+def mask_rows(
+    view: View | None, rows: Rows, valid: Array, name: str = "rows", done: Sequence[Array] = ()
+) -> Rows:
+    """Zeroes padding and rows that are not `valid`. Refuses shapes that would only broadcast.
+
+    The leaves in `done` are already zero in those rows.
+    """
     if not is_rows(rows):
         raise TypeError(f"{view!r}.rows must return Rows, as the reader does; got {type(rows)}.")
     shape = rows.timestep.shape
@@ -78,7 +84,8 @@ def mask_rows(view: View | None, rows: Rows, valid: Array, name: str = "rows") -
     def cleared(path: Any, x: Any) -> Any:
         if is_rows(x):
             return mask_rows(view, x, mask, f"{name}.data{keystr(path)}")
-        return clear_unless(kept, jnp.asarray(x))
+        is_done = rows.mask is True and any(x is leaf for leaf in done)
+        return x if is_done else clear_unless(kept, jnp.asarray(x))
 
     data = jax.tree.map_with_path(cleared, rows.data, is_leaf=is_rows)
     returns = clear_unless(kept, rows.return_to_go)

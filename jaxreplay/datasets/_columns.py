@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.datasets._sources import Lazy, Shape, Source
+from jaxreplay.datasets._sources import Lazy, RawArray, Shape
 
 _BLOCK_BYTES = 2**23
 # The memory that a row's index arrays take while its block is read.
@@ -88,7 +88,7 @@ def blocks(column: Column) -> Iterator[np.ndarray]:
         yield rows[rows < length]
 
 
-def joined(*parts: Source) -> Column:
+def joined(*parts: RawArray) -> Column:
     """Concatenates the parts lazily."""
     starts = np.cumsum([0, *(part.shape[0] for part in parts)])
     dtypes = {part.dtype for part in parts}
@@ -120,7 +120,7 @@ def joined(*parts: Source) -> Column:
         def copy(run: tuple[int, int]) -> None:
             out[slice(*run)] = read(*run)
 
-        with ThreadPoolExecutor(_THREADS) as pool:  # It starts no thread until it is used.
+        with ThreadPoolExecutor(_THREADS) as pool:  # The pool starts no thread until used.
             list((pool.map if is_video else map)(copy, runs))
         return out
 
@@ -143,7 +143,7 @@ def concatenated(*columns: Column) -> Column:
     return columns[0] if len(columns) == 1 else joined(*map(as_source, columns))
 
 
-def interleaved(source: Source) -> Column:
+def interleaved(source: RawArray) -> Column:
     """Presents a `[T, E, ...]` array as `[E * T, ...]`, one env after another."""
     length, num_envs = source.shape[:2]
     by_time = joined(source)

@@ -164,7 +164,7 @@ def _stored_steps(buffer: Buffer, state: State) -> Step:
         or stored.data.reward is None
     ):
         raise ValueError("Minari needs Steps with action and reward. Record them in the buffer.")
-    if (frames := state.layout.frames) and frames.option.stacked_input:
+    if state.layout.takes_stacks:
         read = functools.partial(executor_of(buffer).run, ops.stored, state, stored.id)
         stacks = {x: read(field=x) for x in ("obs", "next_obs") if x in state.layout.given.fields}
         stored = stored._replace(data=stored.data.replace(**stacks))

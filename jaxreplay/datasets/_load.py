@@ -304,7 +304,7 @@ def _store(
 
 
 def common_example(datasets: Sequence[Dataset]) -> Any:
-    """It has the flags that all sources have, so that each one's steps can still be added."""
+    """An example with only the flags that all sources have, so that it accepts each one's steps."""
     first, *others = (Schema.of(dataset.example) for dataset in datasets)
     for number, schema in enumerate(others, 1):
         if (schema.recorded, schema.plain) != (first.recorded, first.plain):

@@ -135,7 +135,7 @@ class _FileLeaves(ExternalLeaves):
             same[0][:2]: concatenated(*(column for *_, column in same))
             for same in zip(*(self.values(x.steps) for x in datasets), strict=True)
         }
-        # It must not refer to this object, since it also runs when this one is deleted.
+        # The function must not refer to `self`, since it also runs when `self` is deleted.
         self.close_files = functools.partial(_close, reading, [*self._columns.values()])
         frames = self.layout.frames
         self._width = frames.width if frames else 1
@@ -185,7 +185,7 @@ class _FileLeaves(ExternalLeaves):
                 if (at := (numbers > 0) & (is_next == which)).any():
                     rows, back = np.unique(row[at], return_inverse=True)
                     values = self._columns[path, field].take(rows)
-                    if frames and frames.option.stacked_input and leaf.is_stacked:
+                    if frames and self.layout.takes_stacks and leaf.is_stacked:
                         out[at] = frames.stacking.split(values, 1)[back, position[at]]
                     else:
                         out[at] = values[back]

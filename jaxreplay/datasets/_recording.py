@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay import _arguments
-from jaxreplay.datasets._sources import Shape, Source, whole
+from jaxreplay.datasets._sources import RawArray, Shape, whole
 
 PyTree = Any
 
@@ -46,7 +46,7 @@ class Text(Unreadable):
         return np.array([*map(as_fact, values)], object).reshape(self.shape)
 
 
-def text(shape: Shape, read: Callable[[], Any], encoded: Source | None = None) -> Text:
+def text(shape: Shape, read: Callable[[], Any], encoded: RawArray | None = None) -> Text:
     return Text("holds text, not numbers", shape, read, encoded=encoded)
 
 
@@ -61,7 +61,7 @@ def as_fact(value: Any) -> Any:
 
 PICKLED = Unreadable("holds pickled objects, which are never loaded")
 
-Arrays = dict[str, Source | Unreadable]
+Arrays = dict[str, RawArray | Unreadable]
 """Arrays by name, with "/" between groups."""
 
 
@@ -120,7 +120,7 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype == np.bool_ or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
 
 
-def if_numeric(source: Source) -> Source | Unreadable:
+def if_numeric(source: RawArray) -> RawArray | Unreadable:
     if source.dtype.kind in "SUT":
         return text(source.shape, functools.partial(whole, source), source)
     if is_numeric(source.dtype):

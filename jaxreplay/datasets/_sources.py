@@ -220,10 +220,10 @@ class _Cursor:
         self.stop = max(self.stop, at)
 
 
-Source = np.ndarray | Lazy | Stream
+RawArray = np.ndarray | Lazy | Stream
 
 
-def rows(source: Source, start: int, stop: int) -> Lazy:
+def rows(source: RawArray, start: int, stop: int) -> Lazy:
     """Returns `source[start:stop]` lazily."""
     shape = (stop - start, *source.shape[1:])
     return Lazy(
@@ -234,12 +234,12 @@ def rows(source: Source, start: int, stop: int) -> Lazy:
     )
 
 
-def env_slice(source: Source, env: int) -> Lazy:
+def env_slice(source: RawArray, env: int) -> Lazy:
     """Returns `source[env]` lazily."""
     return Lazy(source.shape[1:], source.dtype, lambda at: source[env, at])
 
 
-def checked(source: Source, files: list[File]) -> Lazy:
+def checked(source: RawArray, files: list[File]) -> Lazy:
     """Returns `source`, which another library reads from `files`, with a check of those."""
 
     def read(index: Any) -> np.ndarray:
@@ -250,7 +250,7 @@ def checked(source: Source, files: list[File]) -> Lazy:
     return Lazy(source.shape, source.dtype, read)
 
 
-def whole(source: Source) -> np.ndarray:
+def whole(source: RawArray) -> np.ndarray:
     """Reads a small array, and closes its file."""
     array = np.asarray(source[0 : source.shape[0]] if source.shape else source[()])
     if stream := getattr(source, "stream", None):

@@ -138,7 +138,7 @@ def dm_env_step(timestep: Any, action: PyTree, next_timestep: Any) -> tuple[Step
 
 
 def _warn_if_overwritten(obs: PyTree, next_obs: PyTree) -> None:
-    """It cannot raise, since an env may return one constant array at every step."""
+    """Only warns, since an env may return one constant array at every step."""
     pairs = zip(jax.tree.leaves_with_path(obs), jax.tree.leaves(next_obs), strict=False)
     shared = {
         jax.tree_util.keystr(path): x.base if isinstance(x.base, np.ndarray) else x

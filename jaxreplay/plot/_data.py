@@ -18,6 +18,7 @@ from jaxreplay import (
     Transition,
 )
 from jaxreplay._methods import executor_of
+from jaxreplay._sample import is_rows
 from jaxreplay._stateful.buffer import runner_of
 
 AnyBuffer = Buffer | ShardedBuffer | StatefulBuffer
@@ -65,7 +66,7 @@ class StoredSteps(NamedTuple):
         return self.mask & ~self.open & np.logical_or.accumulate(self.first, axis=1)
 
 
-class Rows(NamedTuple):
+class DrawnRows(NamedTuple):
     """The rows of a sample: `[B]` anchors and `[B, L]` fields."""
 
     anchor: StepId
@@ -77,15 +78,8 @@ class Rows(NamedTuple):
     truncated: np.ndarray
 
     @classmethod
-    def of(cls, sample: Sample) -> "Rows":
-        if not isinstance(sample, Sample):
-            raise TypeError(f"sample must be a Sample, got a {type(sample).__name__}.")
-        shape = sample.anchor.env.shape
-        if sample.mask.shape[: len(shape)] != shape:
-            raise ValueError(
-                f"sample has anchors of shape {shape} but a mask of shape {sample.mask.shape}. "
-                "Draw it before calling time_major()."
-            )
+    def of(cls, sample: Sample) -> "DrawnRows":
+        check_sample(sample)
         anchor = StepId(*(np.ravel(x).astype(np.int64) for x in sample.anchor))
         env, step, mask, first, terminated, truncated = (
             np.asarray(x).reshape(len(anchor.env), -1)
@@ -105,14 +99,27 @@ class Rows(NamedTuple):
         return cls(anchor, env, step.astype(np.int64), mask, first & mask, *ends)
 
 
+def check_sample(sample: Sample) -> None:
+    if not isinstance(sample, Sample):
+        raise TypeError(f"sample must be a Sample, got a {type(sample).__name__}.")
+    shape = sample.anchor.env.shape
+    nested = filter(is_rows, jax.tree.leaves(sample.data, is_rows))
+    for mask in (sample.mask, *(rows.mask for rows in nested)):
+        if mask.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"sample has anchors of shape {shape} but a mask of shape {mask.shape}. "
+                "Draw it before calling time_major()."
+            )
+
+
 def stored_and_rows(
     buffer: AnyBuffer, state: State | Sample | None, sample: Sample | None
-) -> tuple[StoredSteps, Rows | None, Any]:
+) -> tuple[StoredSteps, DrawnRows | None, Any]:
     """Returns the steps, rows and state. With a `StatefulBuffer`, `state` may be the sample."""
     if isinstance(buffer, StatefulBuffer) and isinstance(state, Sample) and sample is None:
         state, sample = None, state
     stored = StoredSteps.of(buffer, state)  # type: ignore[arg-type]
-    rows = None if sample is None else Rows.of(sample)
+    rows = None if sample is None else DrawnRows.of(sample)
     if rows is not None and rows.env.max(initial=0) >= len(stored.size):
         raise ValueError(
             f"sample has steps of env {rows.env.max()}, but the buffer has {len(stored.size)} "
@@ -149,7 +156,7 @@ def _contents(buffer: AnyBuffer, state: State | None) -> Sample:
                 return _without_data(config, state)
         return _without_data(config, state)
     fields = ["terminated", "truncated", *(["reward"] if state.example.reward is not None else [])]
-    if isinstance(buffer, StatefulBuffer):  # Its method locks out threads that are adding.
+    if isinstance(buffer, StatefulBuffer):  # The method locks out threads that are adding.
         return buffer.contents(fields=fields)
     return buffer.contents(state, fields=fields)
 

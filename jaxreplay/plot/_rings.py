@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreplay import Sample, State
 from jaxreplay.plot import _style
-from jaxreplay.plot._data import AnyBuffer, Rows, StoredSteps, stored_and_rows
+from jaxreplay.plot._data import AnyBuffer, DrawnRows, StoredSteps, stored_and_rows
 from jaxreplay.plot._style import DRAWN, EMPTY, EPISODES, INK, OPEN
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def priorities(
     return draw_priorities(_style.axes(ax, _style.height(len(stored.size))), stored)
 
 
-def draw_episodes(ax: "Axes", stored: StoredSteps, rows: Rows | None) -> "Axes":
+def draw_episodes(ax: "Axes", stored: StoredSteps, rows: DrawnRows | None) -> "Axes":
     columns = _Columns.of(stored)
     shade = columns.arrange(np.where(stored.open, 2, np.cumsum(stored.first, axis=1) % 2))
     shade[~columns.arrange(stored.mask)] = 3
@@ -167,7 +167,7 @@ def _mark_write_position(ax: "Axes", columns: _Columns) -> None:
     ax.plot(x, y, "v", gid="write position", clip_on=False, in_layout=False, zorder=4, **style)
 
 
-def _overlay_sample(ax: "Axes", columns: _Columns, rows: Rows) -> None:
+def _overlay_sample(ax: "Axes", columns: _Columns, rows: DrawnRows) -> None:
     stored = columns.stored
 
     def place(env: np.ndarray, step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,8 @@
 """A queue, as lists of the steps that have been anchors."""
 
-from jaxreplay import Transitions, Windows
+import numpy as np
+
+from jaxreplay import Chunks, Transitions, Windows
 from tests.model import views
 
 
@@ -40,6 +42,8 @@ class Line:
         if isinstance(view, Transitions):
             needed = (view.max_n_step or view.n_step) + (not self.model.has_next_obs)
             return not view.hindsight and len(record.rest) >= needed
+        if isinstance(view, Chunks):
+            return len(record.rest) > max(np.max(offsets) for _, offsets in view.offsets)
         padded = isinstance(view, Windows) and view.episodes == "pad"
         return not padded or len(record.rest) >= view.length
 

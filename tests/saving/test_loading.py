@@ -349,7 +349,7 @@ FIXTURES_3 = {
 
 
 def fixture_3_state(name):
-    """What the folders in tests/fixtures/version_3 hold. They are never written again."""
+    """What the folders in tests/fixtures/version_3 and 4 hold. They are never written again."""
     obs = np.array([[7, 8, 9], [8, 9, 1], [9, 1, 2], [0, 0, 3], [0, 3, 4]])
     obs = obs if name == "stacks" else obs[:, -1]
     buffer, steps = FIXTURES_3[name], Step(obs, reward=np.float32([1, 1, 3, 0, 1]))
@@ -365,8 +365,11 @@ def fixture_3_state(name):
         ("stacks", [[9, 1, 2], [0, 0, 3], [0, 3, 4]], [1 / 3] * 3, None),
     ],
 )
-def test_version_3_opens_whole_and_can_be_saved_over(name, stacks, chances, taken, tmp_path):
-    buffer, folder = FIXTURES_3[name], _fixture(3, tmp_path) / name
+@pytest.mark.parametrize("version", [3, 4])
+def test_later_versions_open_whole_and_can_be_saved_over(
+    version, name, stacks, chances, taken, tmp_path
+):
+    buffer, folder = FIXTURES_3[name], _fixture(version, tmp_path) / name
     state = load(folder, buffer)
     rows = buffer.read(state, StepId([0] * 3, [2, 3, 4]))
     assert rows.data.obs.tolist() == stacks

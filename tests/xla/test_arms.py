@@ -40,7 +40,8 @@ def test_a_history_through_every_arm(platform, monkeypatch):
         config = CONFIGS["weighted queue"]
         takes = [x for operation in history for x in (operation, Operation("take"))]
         run(Pure(config.buffer, config.example), Model(config), takes)
-        assert locate(jax.numpy.full(5000, 2), jax.numpy.array([9999]))[0] == 4999  # A long search.
+        for groups in (5000, 9000):  # Long searches.
+            assert locate(jax.numpy.full(groups, 2), jax.numpy.array([9999]))[0] == 4999
     assert places == set(_places())
 
 
@@ -54,3 +55,13 @@ def test_a_gpu_gives_envs_the_same_turns(envs, size):
     served = np.arange(size) < counted[0].sum(1, keepdims=True)
     for got, expected in zip(counted[1:], by_sorting[1:], strict=True):
         np.testing.assert_array_equal(got[served], expected[served])
+
+
+@pytest.mark.parametrize("groups", [2049, 4096])
+def test_a_gpu_finds_every_index_among_thousands_of_groups(groups):
+    sizes = np.random.default_rng(0).integers(3, size=groups, dtype=np.int32)
+    sizes[:70] = sizes[1000:1200] = 0
+    with arms_of("cuda"):
+        group, offset = jax.jit(locate)(sizes, np.arange(sizes.sum(), dtype=np.int32))
+    assert group.tolist() == np.repeat(np.arange(groups), sizes).tolist()
+    assert offset.tolist() == [i for size in sizes for i in range(size)]

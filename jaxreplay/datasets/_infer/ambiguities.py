@@ -8,13 +8,13 @@ from jaxreplay.datasets._columns import Column
 from jaxreplay.datasets._infer.ends import Ends
 from jaxreplay.datasets._infer.marks import Marks, in_last_run, nonzero
 from jaxreplay.datasets._infer.names import END_FLAGS, PADDING, Names
-from jaxreplay.datasets._infer.table import Table
+from jaxreplay.datasets._infer.table import Aligned
 
 # The number of episodes whose first rows are inspected.
 _SAMPLE = 16
 
 
-def check_axes(table: Table, names: Names) -> None:
+def check_axes(table: Aligned, names: Names) -> None:
     """Raises if all fields share a second axis, as in a rollout of several envs."""
     shapes = {
         field: [x.shape for name in group if isinstance(x := table.columns[name], Column)]
@@ -44,7 +44,7 @@ def check_axes(table: Table, names: Names) -> None:
     )
 
 
-def check_padding(table: Table, names: Names, marks: Marks) -> None:
+def check_padding(table: Aligned, names: Names, marks: Marks) -> None:
     """Raises if an array such as `masks` is 0 only in the last rows of the envs."""
     named = {*map(str, names.chosen.values())}
     flagged = marks.any_of("terminated", "done")

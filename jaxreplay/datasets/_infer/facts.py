@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay.datasets._infer.table import Table
+from jaxreplay.datasets._infer.table import Aligned
 from jaxreplay.datasets._recording import Part, Text, as_fact
 from jaxreplay.datasets._sources import whole
 
@@ -14,7 +14,7 @@ _SPLIT = re.compile(r"(train|training|val|valid|validation|test|eval|evaluation)
 _MAX_TEXT = 1000  # Longer text, such as robomimic's XML of the scene, describes no episode.
 
 
-def facts(table: Table, first_rows: np.ndarray) -> dict[str, np.ndarray]:
+def facts(table: Aligned, first_rows: np.ndarray) -> dict[str, np.ndarray]:
     """`first_rows` has each episode's first row among those of the table."""
     parts: list[Any] = list(table.recording.parts)
     stops = np.cumsum(np.concatenate([part.lengths for part in parts]))

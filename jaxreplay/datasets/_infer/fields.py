@@ -11,11 +11,11 @@ from jaxreplay import Step
 from jaxreplay.datasets._columns import Column
 from jaxreplay.datasets._dataset import stored_dtype
 from jaxreplay.datasets._infer.names import HINTS, PREFIXES, Names
-from jaxreplay.datasets._infer.table import Table, unreadable
+from jaxreplay.datasets._infer.table import Aligned, unreadable
 from jaxreplay.datasets._recording import PyTree, Unreadable, nest
 
 
-def steps(table: Table, names: Names) -> Step:
+def steps(table: Aligned, names: Names) -> Step:
     """Returns the fields other than the flags and the extras, without reading them."""
     groups = (group for field, group in names.members.items() if field != "episode")
     used = {name: table.columns[name] for group in groups for name in group}
@@ -50,7 +50,7 @@ def one_array(field: str, names: Names, column: Any) -> Column:
     return column
 
 
-def others(table: Table, names: Names) -> dict[str, Column | Unreadable]:
+def others(table: Aligned, names: Names) -> dict[str, Column | Unreadable]:
     """Returns the arrays that belong to no field, without reading them."""
     # `Step` has no field for `alive` or `episode`, so those arrays stay among the extras.
     groups = (group for f, group in names.members.items() if f not in ("alive", "episode"))

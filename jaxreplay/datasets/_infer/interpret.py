@@ -17,7 +17,7 @@ from jaxreplay.datasets._infer.ends import Ends, continuation, find_ends
 from jaxreplay.datasets._infer.facts import facts
 from jaxreplay.datasets._infer.marks import read_marks, valid_rows
 from jaxreplay.datasets._infer.names import SUCCESS, Names
-from jaxreplay.datasets._infer.table import Table, reasons, tabulate, unreadable, without_padding
+from jaxreplay.datasets._infer.table import Aligned, reasons, tabulate, unreadable, without_padding
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import ALL, Recording, Unreadable, nest
 
@@ -159,7 +159,7 @@ def interpret(
     )
 
 
-def _faults(table: Table, first_rows: np.ndarray, used: set[str]) -> dict[int, Any]:
+def _faults(table: Aligned, first_rows: np.ndarray, used: set[str]) -> dict[int, Any]:
     parts: list[Any] = list(table.recording.parts)
     stops = np.cumsum([part.lengths.sum() for part in parts])
     position = np.searchsorted(stops, table.origin(first_rows), "right").tolist()
@@ -167,7 +167,7 @@ def _faults(table: Table, first_rows: np.ndarray, used: set[str]) -> dict[int, A
     return {episode: own[i] for episode, i in enumerate(position) if own[i]}
 
 
-def _wide_fields(table: Table, names: Names, origin: Any, length: int) -> dict[str, Column]:
+def _wide_fields(table: Aligned, names: Names, origin: Any, length: int) -> dict[str, Column]:
     stored = (names.members.get(x, ()) for x in ("obs", "action", "reward", "extras"))
     columns: dict[str, Any] = {name: table.columns[name] for group in stored for name in group}
     return {n: x.select(length, origin) for n, x in columns.items() if fields.is_narrowed(x)}
@@ -184,7 +184,7 @@ def _successes(columns: dict[str, Column], starts: np.ndarray) -> dict[str, np.n
     return {}
 
 
-def _check_final_observations(table: Table, ends: Ends, env_stops: np.ndarray) -> None:
+def _check_final_observations(table: Aligned, ends: Ends, env_stops: np.ndarray) -> None:
     """Refuses truncations inside a part: its extra row is only its last episode's final `obs`."""
     inner = ends.truncated & ~ends.by_time_limit
     inner[np.append(table.breaks, env_stops if table.episodes is None else table.episodes) - 1] = (

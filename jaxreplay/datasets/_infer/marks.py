@@ -9,7 +9,7 @@ import numpy as np
 from jaxreplay.datasets._columns import Column
 from jaxreplay.datasets._infer.fields import one_array
 from jaxreplay.datasets._infer.names import DISCOUNTS, END_FLAGS, HINTS, TERMINATED, Names
-from jaxreplay.datasets._infer.table import Table
+from jaxreplay.datasets._infer.table import Aligned
 from jaxreplay.datasets._recording import Text
 
 
@@ -70,7 +70,7 @@ class Marks:
         return last
 
 
-def read_marks(table: Table, names: Names, length: int, may_be_envs: bool) -> Marks:
+def read_marks(table: Aligned, names: Names, length: int, may_be_envs: bool) -> Marks:
     values = {}
     sources = {}
     for field in HINTS:
@@ -84,7 +84,7 @@ def read_marks(table: Table, names: Names, length: int, may_be_envs: bool) -> Ma
         for name in names.hints.get(field, ()):
             column = table.columns.get(name)
             if field == "episode" and field not in values and _is_ids(column):
-                has_next_obs = "next_obs" in names.chosen  # Its jumps show where shuffled rows end.
+                has_next_obs = "next_obs" in names.chosen  # Jumps show where shuffled rows end.
                 hint = _ids(column) if has_next_obs else _named_ids(name, column)
             else:
                 hint = None if field in values else _hinted(column)
@@ -123,7 +123,7 @@ def read_marks(table: Table, names: Names, length: int, may_be_envs: bool) -> Ma
     )
 
 
-def valid_rows(table: Table, names: Names) -> np.ndarray:
+def valid_rows(table: Aligned, names: Names) -> np.ndarray:
     name = str(names.chosen["valid"])
     return _named("valid", name, one_array("valid", names, table.columns.get(name)), False)
 

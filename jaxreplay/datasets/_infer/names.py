@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from jaxreplay.datasets._reading import Fields, Reading, listed
 from jaxreplay.datasets._recording import Arrays, Text, Unreadable, is_within
-from jaxreplay.datasets._sources import Source
+from jaxreplay.datasets._sources import RawArray
 
 OBS = ("observations", "observation", "obs")
 STATE = ("states", "state")
@@ -154,7 +154,7 @@ def _no_observations_error(arrays: Arrays, unassigned: list[str]) -> ValueError:
 
 
 def _bounds(
-    chosen: dict[str, Name], given: Fields, arrays: Arrays, reference: Source | Unreadable
+    chosen: dict[str, Name], given: Fields, arrays: Arrays, reference: RawArray | Unreadable
 ) -> dict[str, str]:
     """Finds `episode_ends` and the like by name. With a row for each step they would be flags."""
     found = {field: str(chosen[field]) for field in BOUNDS if field in chosen}
@@ -236,7 +236,7 @@ def _check_none_missed(unused: Arrays, resolved: Collection[str], leading: int) 
             )
 
 
-def _may_be_reward(name: str, array: Source | Unreadable, leading: int) -> bool:
+def _may_be_reward(name: str, array: RawArray | Unreadable, leading: int) -> bool:
     if isinstance(array, Unreadable) or "rew" in name.lower():
         return "rew" in name.lower()
     return array.dtype != bool and bool(array.shape) and math.prod(array.shape[leading:]) == 1

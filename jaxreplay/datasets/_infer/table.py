@@ -13,13 +13,13 @@ from jaxreplay.datasets._columns import Column
 from jaxreplay.datasets._infer.names import END_FLAGS, Names, choose
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import Arrays, Part, Recording, Text, Unreadable, text
-from jaxreplay.datasets._sources import Source, env_slice, whole
+from jaxreplay.datasets._sources import RawArray, env_slice, whole
 
 _MISSING = Unreadable("is missing or differently shaped in some episodes")
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Aligned:
     """A dataset's lazy columns. All the stops are indices of the row after a last one.
 
     Attributes:
@@ -45,7 +45,7 @@ class Table:
     origin: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
-def tabulate(recording: Recording, reading: Reading) -> tuple[Table, Names]:
+def tabulate(recording: Recording, reading: Reading) -> tuple[Aligned, Names]:
     parts = [x for x in reading.track(recording.parts, "Opening") if not reading.skips_part(x.name)]
     _unify_letter_case(parts)
     _check_no_stray_part(parts)
@@ -102,7 +102,7 @@ def tabulate(recording: Recording, reading: Reading) -> tuple[Table, Names]:
         columns[name] = column = _column(sources, axes, num_envs)
         if is_longer and isinstance(column, Column):
             columns[name], next_columns[name] = _columns.paired(column, stops)
-    table = Table(
+    table = Aligned(
         columns,
         next_columns,
         per_episode,
@@ -115,7 +115,7 @@ def tabulate(recording: Recording, reading: Reading) -> tuple[Table, Names]:
     return table, names
 
 
-def without_padding(table: Table, valid: np.ndarray) -> Table:
+def without_padding(table: Aligned, valid: np.ndarray) -> Aligned:
     """Keeps the rows where `valid` is true. The row before padding ends its episode."""
     kept = np.flatnonzero(valid)
     if not len(kept):
@@ -151,7 +151,7 @@ def reasons(bad: dict[str, Unreadable]) -> str:
     return "; ".join(f"{name!r} {why.reason}" for name, why in bad.items())
 
 
-def _rows(array: Source | Unreadable | None, axis: int = 0) -> int:
+def _rows(array: RawArray | Unreadable | None, axis: int = 0) -> int:
     shape = getattr(array, "shape", ())
     return shape[axis] if len(shape) > axis else 0
 
@@ -246,7 +246,7 @@ def _episode_lengths(part: Part, rows: int, names: Names, num_envs: int | None) 
     return np.full(num_envs or 1, rows) if found is None else found
 
 
-def _has_one_per_episode(array: Source | Unreadable, count: int) -> bool:
+def _has_one_per_episode(array: RawArray | Unreadable, count: int) -> bool:
     return getattr(array, "shape", None) in ((count,), (count, 1), *[()] * (count == 1))
 
 

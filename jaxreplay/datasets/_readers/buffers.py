@@ -43,7 +43,6 @@ def read(source: Any, reading: Reading) -> Dataset:
         layout = executor_of(buffer).layout_of(state, on_host=True)
     executor = executor_of(buffer)
     schema = layout.given
-    has_stacks = bool(layout.frames and layout.frames.option.stacked_input)
     first, size = (
         x.astype(np.int64) for x in jax.device_get(executor.run(ops.stored_range, state))
     )
@@ -63,7 +62,7 @@ def read(source: Any, reading: Reading) -> Dataset:
             for env, step in np.split(id, id.shape[1] // block, axis=1):
                 part = StepId(env.astype(np.int32), step.astype(np.uint32))
                 tree = executor.run(ops.stored, state, part, field=field)
-                tree = lease.resolve(tree, stacks=has_stacks)
+                tree = lease.resolve(tree, stacks=layout.takes_stacks)
                 found.append([to_numpy(x) for x in jax.tree.leaves(tree)])
             return [np.concatenate(xs)[: len(rows)] for xs in zip(*found, strict=True)]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import Arrays, Unreadable, if_numeric, require, text
-from jaxreplay.datasets._sources import SMALL_BYTES, File, Lazy, Source, contiguous
+from jaxreplay.datasets._sources import SMALL_BYTES, File, Lazy, RawArray, contiguous
 
 # These limits exceed any real layout, and prevent a recursion error or an endless walk.
 _MAX_DEPTH = 64
@@ -104,7 +104,7 @@ class Hdf5:
             elif isinstance(node, h5py.h5d.DatasetID):
                 self.arrays[name] = self._source(node, prefix + member)
 
-    def _source(self, dataset: Any, name: bytes) -> Source | Unreadable:
+    def _source(self, dataset: Any, name: bytes) -> RawArray | Unreadable:
         h5py = self._h5py
         dtype, is_plain = _dtype(dataset.get_type().encode())
         shape = dataset.shape

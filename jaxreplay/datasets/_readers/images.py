@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import Part, Unreadable, is_within, require
-from jaxreplay.datasets._sources import Lazy, Shape, Source
+from jaxreplay.datasets._sources import Lazy, RawArray, Shape
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")  # For some others, Pillow runs a program.
 
@@ -44,7 +44,7 @@ def with_decoded(parts: Iterable[Part], reading: Reading) -> Iterator[Part]:
         yield dataclasses.replace(part, arrays=arrays)
 
 
-def _read(source: Source, name: str, shape: Shape | None, at: slice) -> np.ndarray:
+def _read(source: RawArray, name: str, shape: Shape | None, at: slice) -> np.ndarray:
     rows = source[at]
     try:
         images = decode_images(map(bytes, rows), "RGB")

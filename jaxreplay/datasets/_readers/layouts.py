@@ -128,7 +128,7 @@ def _d3rlpy_episodes(arrays: Arrays) -> Iterator[Part]:
 
 
 def _diffusion_policy(arrays: Arrays, reading: Reading) -> Recording:
-    """Its steps are in the group `data`, whose name `fields` and `skip` may leave out."""
+    """The steps are in the group `data`, whose name `fields` and `skip` may leave out."""
     fields: dict[str, str | None] = {}
     if any(str(x).startswith("data/") for x in (*reading.named, *reading.skip, *reading.encoded)):
         fields = {"obs": "data/state", "action": "data/action", "reward": "data/reward"}
@@ -153,5 +153,5 @@ def _imitation(arrays: Arrays) -> Recording | None:
     if len(indices.shape) > 1 or (lengths < 0).any():
         raise ValueError(f"'indices' is damaged: it must ascend from 0 to at most {steps}.")
     rest = {name: x for name, x in arrays.items() if name != "indices"}
-    # Its `terminal` means that the episode is complete, so it is set at a time limit too.
+    # In imitation, `terminal` means complete, so it is set at a time limit too.
     return Recording([Part(rest, lengths=lengths)], fields={"done": "terminal"})

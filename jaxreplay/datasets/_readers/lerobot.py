@@ -15,7 +15,7 @@ from jaxreplay.datasets._readers.lerobot_metadata import Metadata, Span
 from jaxreplay.datasets._readers.video import FRAME
 from jaxreplay.datasets._reading import Reading
 from jaxreplay.datasets._recording import ALL, Arrays, Part, Recording, Text, Unreadable, text
-from jaxreplay.datasets._sources import File, Lazy, Source, rows, whole
+from jaxreplay.datasets._sources import File, Lazy, RawArray, rows, whole
 
 _TOLERANCE = 0.25  # Of the time between two steps.
 
@@ -83,7 +83,7 @@ class _Episodes:
             length = metadata.episodes.get(number, {}).get("length")
             if number in runs:
                 part.arrays = self._only_run(number, runs[number], length, part)
-            elif like and length:  # It keeps its row in the table of episodes.
+            elif like and length:  # A missing episode keeps its row in the table.
                 part.arrays = {name: _stand_in(name, x, number, length) for name, x in like.items()}
                 part.faults[ALL] = faults[number]
             else:
@@ -217,7 +217,9 @@ def _matched(
     return frames[nearest]
 
 
-def _rows(array: Source | Unreadable, strings: Any, start: int, stop: int) -> Source | Unreadable:
+def _rows(
+    array: RawArray | Unreadable, strings: Any, start: int, stop: int
+) -> RawArray | Unreadable:
     if strings:
         return text((stop - start,), lambda: strings()[start:stop])
     if isinstance(array, Unreadable):
@@ -226,7 +228,7 @@ def _rows(array: Source | Unreadable, strings: Any, start: int, stop: int) -> So
     return rows(array, start, stop)
 
 
-def _stand_in(name: str, like: Source | Unreadable, number: int, length: int) -> Any:
+def _stand_in(name: str, like: RawArray | Unreadable, number: int, length: int) -> Any:
     """A column of an episode that is missing. Its return in the table of episodes is NaN."""
     if isinstance(like, Text):
         return text((length,), lambda: [""] * length)

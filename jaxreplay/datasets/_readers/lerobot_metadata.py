@@ -109,7 +109,7 @@ class Metadata:
                 try:
                     start = self._cell(number, f"videos/{camera}/from_timestamp")
                     starts[self.path(number, camera)].append(start)
-                except LookupError:  # It is raised for the episodes that are chosen.
+                except LookupError:  # The error is raised later, if this episode is chosen.
                     continue
         return {path: np.sort([*x, math.inf]) for path, x in starts.items()}
 
@@ -126,7 +126,7 @@ def tasks(folder: Path) -> list[str] | None:
 
 
 def _entries(folder: Path, name: str, tables: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Those of version 3's tables, or else of version 2's text file."""
+    """Yields the rows of version 3's tables, or else the lines of version 2's text file."""
     for path in (paths := sorted(folder.glob(f"meta/{tables}"))):
         with parquet.opened(File(path)) as table:
             names = [n for n in table.schema_arrow.names if not n.startswith("stats/")]

@@ -20,7 +20,7 @@ from jaxreplay.datasets._recording import (
     if_numeric,
     text,
 )
-from jaxreplay.datasets._sources import File, Lazy, Source, Spool, checked, whole
+from jaxreplay.datasets._sources import File, Lazy, RawArray, Spool, checked, whole
 
 
 def is_group(value: Any) -> bool:
@@ -84,7 +84,7 @@ def _files_of(value: Any) -> list[File]:
     return [File(path) for path in paths if path.exists()]
 
 
-def _source(value: Any) -> Source | Unreadable:
+def _source(value: Any) -> RawArray | Unreadable:
     if isinstance(value, Unreadable):
         return value
     if "pickle" in repr(getattr(value, "metadata", None) or getattr(value, "_meta", "")).lower():
@@ -109,7 +109,7 @@ def _slice(value: Any, index: Any) -> np.ndarray:
     return np.asarray(value[index])
 
 
-def _stacked(cells: np.ndarray) -> Source | Unreadable:
+def _stacked(cells: np.ndarray) -> RawArray | Unreadable:
     """A DataFrame's column that has an array in each cell."""
     kinds = {(x.shape, x.dtype) for x in map(np.asarray, cells)}
     if len(shapes := {shape for shape, _ in kinds}) != 1:

@@ -23,7 +23,7 @@ from jaxreplay.datasets._recording import (
     if_numeric,
     require,
 )
-from jaxreplay.datasets._sources import File, Lazy, Source, Spool, rows
+from jaxreplay.datasets._sources import File, Lazy, RawArray, Spool, rows
 
 _ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 _JPEG = b"\xff\xd8\xff"
@@ -161,7 +161,7 @@ def _table_facts(storage: Any, number: int) -> dict[str, Any]:
 def _as_steps(given: Arrays, length: int, padded: set[str]) -> Arrays:
     """Returns one row per step. An array with a row for the reset also gives a `next_` array."""
 
-    def part(array: Source | Unreadable, start: int) -> Source | Unreadable:
+    def part(array: RawArray | Unreadable, start: int) -> RawArray | Unreadable:
         return array if isinstance(array, Unreadable) else rows(array, start, start + length)
 
     arrays = dict(given)

@@ -19,8 +19,8 @@ from jaxreplay.datasets._sources import (
     File,
     Index,
     Lazy,
+    RawArray,
     Shape,
-    Source,
     Spool,
     Stream,
     contiguous,
@@ -70,7 +70,9 @@ def _parsed(header: bytes, is_short: bool) -> tuple[Shape, bool, np.dtype]:
     return parse(io.BytesIO(header))
 
 
-def _source(file: File, archive: zipfile.ZipFile, member: str, spool: Spool) -> Source | Unreadable:
+def _source(
+    file: File, archive: zipfile.ZipFile, member: str, spool: Spool
+) -> RawArray | Unreadable:
     with archive.open(member) as opened:
         try:
             shape, is_fortran, dtype = _header(opened)

@@ -16,8 +16,8 @@ from jaxreplay.datasets._sources import (
     PIECE_BYTES,
     File,
     Lazy,
+    RawArray,
     Shape,
-    Source,
     Spool,
     Stream,
     refuse_lfs_pointer,
@@ -79,7 +79,7 @@ def _is_image(kind: Any) -> bool:
 
 def _source(
     file: File, route: Route, first: Any, length: int, group_bytes: int, spool: Spool
-) -> Source | Unreadable:
+) -> RawArray | Unreadable:
     if isinstance(first[0].as_py(), str):
         return text((length,), functools.partial(_strings, file, route))
     try:

@@ -11,8 +11,8 @@ import jaxreplay
 from jaxreplay._saving import chunks, description
 from jaxreplay._saving.folder import FORMAT, MANIFEST, Checkpoint, Entry, Folder
 from jaxreplay._saving.storage import require
-from jaxreplay._schema import Leaf
-from jaxreplay._store import stacked_schema, stacking_of
+from jaxreplay._schema import Leaf, older_name
+from jaxreplay._store import stacked_schema, stacking_of, takes_stacks
 from jaxreplay._xla import is_key
 from jaxreplay.datasets._columns import Column, joined
 from jaxreplay.datasets._dataset import Dataset
@@ -40,7 +40,10 @@ def read(folder: Path, reading: Reading, given: dict[str, Any]) -> Dataset:
     tensors = {name: joined(*(x.lazy(name) for x in files)) for name in files[0].names}
     for field, leaves, shift in chunks.predicted(tensors):
         is_own = tensors[f"own_{field}"].read_all()
-        tensors |= {a: _decoded(is_own, tensors[a], tensors[b], shift) for a, b in leaves.items()}
+        for name, source in leaves.items():
+            own = tensors[name]
+            take = chunks.decoder(is_own, own.take, tensors[source].take, shift)
+            tensors[name] = Column((len(is_own), *own.shape[1:]), own.dtype, take)
 
     # The files hold all envs for a stretch of time, but a dataset has one env after another.
     env, number = (np.concatenate(x) for x in zip(*(x.ids() for x in files), strict=True))
@@ -51,7 +54,7 @@ def read(folder: Path, reading: Reading, given: dict[str, Any]) -> Dataset:
     stored = description.rebuild(manifest["schema"], "Load it, and pass (buffer, state) instead.")
     stack = manifest.get("stack", 1)
     frames: Any = options.get("frames") or given.get("frames") if stack > 1 else None
-    if stack > 1 and not (frames and frames.stacked_input and frames.stack == stack):
+    if stack > 1 and not (takes_stacks(frames) and frames.stack == stack):
         raise ValueError(
             f"The save in {folder} has stacks. Pass the frames= that it was saved with."
         )
@@ -59,7 +62,7 @@ def read(folder: Path, reading: Reading, given: dict[str, Any]) -> Dataset:
 
     def column(name: str, frame: Leaf, leaf: Leaf) -> Column:
         def take(rows: np.ndarray) -> np.ndarray:
-            names = [*(f"back{n}:{name}" for n in range(stack - 1, 0, -1) if frame != leaf), name]
+            names = [*(older_name(n, name) for n in range(stack - 1, 0, -1) if frame != leaf), name]
             found = [tensors[x].take_unordered(order[rows]) for x in names]
             found = found if is_key(leaf) else [description.from_tensor(x, leaf) for x in found]
             is_stack = frames and frame != leaf
@@ -112,20 +115,6 @@ _DTYPES = {"BOOL": np.dtype(bool)} | {
     for kind in "iuf"
     for size in (1, 2, 4, 8)[kind == "f" :]
 }
-
-
-def _decoded(is_own: np.ndarray, own: Column, source: Column, shift: int) -> Column:
-    """Lazily does what `Chunk.decode` does."""
-    position = np.cumsum(is_own) - 1
-
-    def take(rows: np.ndarray) -> np.ndarray:
-        out = np.empty((len(rows), *own.shape[1:]), own.dtype)
-        mine = is_own[rows]
-        out[mine] = own.take(position[rows[mine]])
-        out[~mine] = source.take(rows[~mine] - shift)
-        return out
-
-    return Column((len(is_own), *own.shape[1:]), own.dtype, take)
 
 
 def _options(manifest: dict[str, Any]) -> dict[str, Any]:

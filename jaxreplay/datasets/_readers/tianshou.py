@@ -6,7 +6,7 @@ from jaxreplay import Frames
 from jaxreplay.datasets._readers.hdf5 import Hdf5
 from jaxreplay.datasets._readers.layouts import by_group
 from jaxreplay.datasets._recording import PICKLED, Arrays, Part, Recording, Unreadable
-from jaxreplay.datasets._sources import Source, rows
+from jaxreplay.datasets._sources import RawArray, rows
 
 
 def recognizes(file: Hdf5) -> bool:
@@ -35,7 +35,9 @@ def _read(file: Any, arrays: Arrays) -> Recording:
         start, length, write_index = int(start), int(length), int(min(write_index, length))
         runs += [(start + write_index, start + length), (start, start + write_index)]
 
-    def run(name: str, array: Source | Unreadable, start: int, stop: int) -> Source | Unreadable:
+    def run(
+        name: str, array: RawArray | Unreadable, start: int, stop: int
+    ) -> RawArray | Unreadable:
         attributes = getattr(file["_meta"].get(name), "attrs", {})
         if attributes.get("__data_type__") not in ("ndarray", "Tensor"):
             return PICKLED

@@ -20,7 +20,7 @@ _OPTIONS = {"protocol_whitelist": "file", "format_whitelist": "mov,matroska,avi"
 _MAX_IDLE = 16
 
 FRAME = np.dtype([("time", "f8"), ("position", "i8"), ("keyframe", "i8"), ("seek", "i8")])
-"""Its seconds, its packet's position, that of a keyframe that leads to it, and where to seek."""
+"""A frame's seconds, the positions of its packet and of its keyframe, and where to seek."""
 
 
 class Pixels(NamedTuple):
@@ -182,7 +182,7 @@ class Decoders:
                 self._idle.pop(0).container.close()
 
     def listing(self, file: File) -> Listing:
-        """It is made once, and kept in the spool, so that all lists take bounded memory."""
+        """The list of frames is made once and kept in the spool, so that memory stays bounded."""
         with self._listing_lock:
             if file not in self._listings:
                 with self._opened(file, reuse=False) as video:
