@@ -9,19 +9,20 @@ nav:
       - Views: views.md
       - Samplers: samplers.md
       - Options: options.md
+      - Pools and reservoirs: pools.md
       - Your own views and samplers: custom.md
   - What to add:
       - Episodes: episodes.md
       - Env adapters: envs.md
-      - Inputs and limits: inputs.md
   - Training loops:
       - Compiled loops: compiled_loops.md
       - Python loops: python_loops.md
       - Actors and a learner: actors.md
+      - Testing: testing.md
   - Data:
       - Saving: saving.md
       - Datasets: datasets.md
-      - Dataset formats: dataset_formats.md
+      - Robot learning: robots.md
       - Memory: memory.md
   - Hardware:
       - Several devices and hosts: scale.md
@@ -38,6 +39,14 @@ nav:
   - Reference:
       - API: api.md
       - API, modules: api_modules.md
+      - Views, samplers and options: details-drawing.md
+      - Python loops: details-python.md
+      - Saving: details-saving.md
+      - Inputs and limits: inputs.md
+      - Dataset formats: dataset_formats.md
+      - Beside other libraries: comparison.md
+      - Timings: timings.md
+      - Compiled programs: programs.md
       - The save format: save_format.md
       - Architecture: architecture.md
 exclude_docs: "*.py"

@@ -49,7 +49,7 @@ def floor(stream: Stream, rows: int, run: int = 1, *, fields: Collection[str] = 
             return (store, starts, new, t + 1), gather(store, starts[t % stream.steps], run)
 
         return Loop(
-            stream, init, None, body, check=lambda x: np.testing.assert_equal(np.min(x), 1)
+            stream, init, None, body, check=lambda x: np.testing.assert_array_equal(x, 1)
         ).runner()
 
     runners = map(runner, (_by_rows, _by_runs, _as_the_store_does))

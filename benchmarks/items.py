@@ -52,7 +52,11 @@ def _level_replay(stream: Stream, init: Any, add: Any, replay: Callable[..., Any
         checks.distinct(np.asarray(levels["goal"]), stream.capacity)
 
     example = jax.tree.map(lambda x: x[0], _levels(stream, stream.first))
-    return Loop(stream, functools.partial(init, example), offer, body, check=check)
+
+    def mazes(state: Any) -> Any:  # Both libraries rewrite all their bookkeeping at each round.
+        return [x for x in jax.tree.leaves(state) if x.ndim == 3]
+
+    return Loop(stream, functools.partial(init, example), offer, body, check=check, store=mazes)
 
 
 def pool(stream: Stream) -> Loop:

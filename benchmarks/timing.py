@@ -75,7 +75,7 @@ class Loop:
 
     The batch is part of the carry, so every leaf of it is computed and written at every step.
     `add(state, step)` fills the store first, and `used(batch)` is what a learner needs of a batch.
-    `check(batch)` replaces `checks.batch`.
+    `check(batch)` replaces `checks.batch`, and `store(state)` is what must not be copied.
     """
 
     stream: Stream
@@ -86,6 +86,7 @@ class Loop:
     rewind: Callable[[Any], Any] = lambda state: state
     note: str = ""
     check: Callable[[Any], object] | None = None
+    store: Callable[[Any], Any] = lambda state: state
 
     def scan(self, carry: tuple[Any, Any], pool: Fields, keys: jax.Array) -> tuple[Any, Any]:
         def one(carry: tuple[Any, Any], x: Any) -> tuple[tuple[Any, Any], None]:
@@ -107,7 +108,7 @@ class Loop:
         nbytes = sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
         (_, batch), *others = self.arguments(state)
         carry = state, jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), batch))
-        store = store_arrays(state, stream)
+        store = store_arrays(self.store(state), stream)
         check = self.check or functools.partial(checks.batch, stream)
         runner = donated(
             self.scan, carry, *others, steps=stream.steps, store=store, check=lambda x: check(x[1])

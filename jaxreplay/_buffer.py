@@ -29,7 +29,7 @@ class Buffer(Config, Methods):
         capacity: Steps to store. Each env keeps its newest `ceil(capacity / num_envs)`.
         num_envs: How many envs add side by side; `None` for one stream and no env axis.
         view: What is drawn: a view, or a tuple of them whose first is the default.
-        priority: Draws the default view by priority. It means the same as `sampler=priority`.
+        priority: Another way to write `sampler=Priority()`.
         frames: Stores each observation once, and stacks them.
         normalize: Normalizes sampled observations.
         return_to_go: A gamma, with which samples carry the discounted reward up to their

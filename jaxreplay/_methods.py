@@ -62,7 +62,7 @@ class Methods:
 
     def _require_masses(self, method: str) -> None:
         if not isinstance(self._executor.spec.parts.samplers[-1], MassSampler):
-            raise ValueError(f"{method} needs Buffer(..., priority=Priority()), or Weighted(fn).")
+            raise ValueError(f"{method} needs Buffer(..., sampler=Priority()), or Weighted(fn).")
 
     def _require_normalize(self, method: str) -> None:
         if not self._executor.spec.normalize:
@@ -461,7 +461,7 @@ class Methods:
             mask: `[B]`, or one value for all. Rows where it is false are ignored entirely.
 
         Examples:
-            >>> buffer = Buffer(2, priority=Priority(alpha=1.0, eps=0.0))
+            >>> buffer = Buffer(2, sampler=Priority(alpha=1.0, eps=0.0))
             >>> state = buffer.extend(buffer.init(0), [10, 11])
             >>> state = buffer.update_priorities(state, StepId(env=[0], step=[1]), [-3.0])
             >>> buffer.contents(state).probability.tolist()
@@ -480,7 +480,7 @@ class Methods:
         It reads every priority, so call it now and then, as when a target network is updated.
 
         Examples:
-            >>> buffer, first = Buffer(2, priority=Priority(1.0, eps=0.0)), StepId([0], [0])
+            >>> buffer, first = Buffer(2, sampler=Priority(1.0, eps=0.0)), StepId([0], [0])
             >>> state = buffer.update_priorities(buffer.add(buffer.init(0), 10), first, [0.25])
             >>> state = buffer.add(buffer.reset_largest_priority(state), 11)
             >>> buffer.contents(state).probability.tolist()

@@ -277,7 +277,7 @@ class Spec:
         if beta is None:
             return default
         if default is None and not hasattr(self.parts.samplers[-1], "beta"):
-            raise ValueError("beta needs Buffer(..., priority=Priority()).")
+            raise ValueError("beta needs Buffer(..., sampler=Priority()).")
         beta = _arguments.traceable_number("beta", beta)
         return None if default is None else beta
 

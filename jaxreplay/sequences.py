@@ -148,7 +148,7 @@ def advantages(
         + sequence.bootstrap(next_value, sequence.mask)
         - sequence.read("value", value, sequence.mask)
     )
-    if isinstance(lambda_, list | tuple) or getattr(lambda_, "ndim", 0):
+    if isinstance(lambda_, list | tuple) or getattr(lambda_, "shape", None):
         if (lambda_ := jnp.asarray(lambda_, error.dtype)).shape != sequence.last.shape:
             raise ValueError(
                 f"lambda_ must be a scalar or of shape {sequence.last.shape}, got {lambda_.shape}."

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxreplay
-from jaxreplay import Buffer, Chunks, Offload, StatefulBuffer, Step, StepId, custom, datasets
+from jaxreplay import Buffer, Chunks, Offload, StatefulBuffer, Step, StepId, datasets
 from jaxreplay._external.rings import ArrayRing
 from jaxreplay._inplace.hlo import Hlo
 from jaxreplay.datasets._readers.video import Decoders
@@ -70,11 +70,6 @@ def test_plain_items_saves_and_pickles(tmp_path):
     assert buffer.read(state, ID).time_major().data["item"].data.tolist() == [[5], [6], [0]]
     jaxreplay.save(tmp_path, buffer, state)
     assert datasets.load(tmp_path, capacity=8)[0] == pickle.loads(pickle.dumps(buffer)) == buffer
-
-
-@pytest.mark.slow
-def test_it_conforms_to_the_protocol():
-    assert custom.check(Chunks({"obs": [-1, 0], "action": range(3)}, after=1)) is None
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ BUILT_IN = [
     ),
     (Windows(3, episodes="pad", before=2, fill="edge"), {"frames": Frames(2)}),
     (Windows(3, episodes="cross", before=1), {"return_to_go": 0.9}),
+    (jaxreplay.Chunks({"obs": [-2, 0], "action": range(3)}, after=1), {}),
     (Episodes(4, start="balanced"), {"example": Step(0)}),
     (Tape(9), {"example": Step(0)}),
     (Uniform(), {"example": 0}),

@@ -1,13 +1,13 @@
-import ast
 import re
 import runpy
-import subprocess
+import shlex
 import sys
 import tomllib
 from pathlib import Path
 
 import nbformat
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
 from matplotlib import pyplot
 from nbclient.exceptions import CellExecutionError
 
@@ -51,16 +51,29 @@ def test_the_saved_outputs_are_those_of_one_clean_run(path):
         assert not re.search(r"(?<![\w.])/[\w.-]+/[\w.-]+", text), "an absolute path"
 
 
+def pip_arguments(path):
+    """Runs the install cell in IPython, with a `%pip` that only records its arguments."""
+    calls, shell = [], InteractiveShell(user_ns={})
+    shell.register_magic_function(calls.append, magic_name="pip")
+    shell.run_cell(install_cell(path)).raise_error()
+    return [argument for call in calls for argument in shlex.split(call)]
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 @pytest.mark.slow
-def test_the_install_cell_asks_for_what_the_notebook_imports(path):
-    needs = re.compile("^EXTRAS, PACKAGES = (.*)$", re.MULTILINE)
-    cell = install_cell(path)
-    assert needs.sub("", cell) == needs.sub("", install_cell(NOTEBOOKS[0]))
+def test_the_install_cell_asks_for_what_the_notebook_imports_only_if_it_is_missing(
+    path, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
+    assert pip_arguments(path) == []
+    monkeypatch.setitem(sys.modules, "jaxreplay", None)
+    install, quiet, source, *packages = pip_arguments(path)
+    assert (install, quiet, source[:3]) == ("install", "-q", "..[")
 
-    extras, packages = ast.literal_eval(needs.search(cell)[1])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    brought = [r for extra in extras.split(",") for r in project["optional-dependencies"][extra]]
+    extras = source[3:-1].split(",")
+    brought = [r for extra in extras for r in project["optional-dependencies"][extra]]
     brought, packages = (
         {re.match(r"\w+", requirement)[0] for requirement in requirements}
         for requirements in ([*brought, *project["dependencies"], "jaxreplay"], packages)
@@ -68,59 +81,6 @@ def test_the_install_cell_asks_for_what_the_notebook_imports(path):
     code = "\n".join(cell.source for cell in code_cells(nbformat.read(path, as_version=4)))
     imported = set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
     assert packages == imported - brought - sys.stdlib_module_names
-
-
-@pytest.fixture
-def pip_calls(monkeypatch):
-    """What pip is asked to install. It fails each time."""
-    calls = []
-
-    def failing_pip(command, **_):
-        assert command[:4] == [sys.executable, "-m", "pip", "install"]
-        calls.append(command[4:])
-        return subprocess.CompletedProcess(command, 1, stderr=b"what pip said")
-
-    monkeypatch.setattr(subprocess, "run", failing_pip)
-    monkeypatch.chdir(ROOT / "notebooks")
-    return calls
-
-
-def install(source=".."):
-    exec(install_cell(NOTEBOOKS[0]).replace('SOURCE = ".."', f"SOURCE = {source!r}"), {})
-
-
-@pytest.mark.slow
-def test_the_install_cell_calls_pip_only_for_what_is_missing(monkeypatch, pip_calls):
-    install()
-    assert pip_calls == []
-    monkeypatch.setitem(sys.modules, "gymnax", None)
-    with pytest.raises(RuntimeError, match="what pip said"):
-        install()
-    assert pip_calls == [["gymnax>=1.0"]]
-
-
-@pytest.mark.slow
-def test_the_install_cell_takes_a_clone_a_wheel_or_a_url(monkeypatch, pip_calls, tmp_path):
-    monkeypatch.setitem(sys.modules, "jaxreplay", None)
-    wheel = tmp_path.resolve() / "jaxreplay.whl"
-    wheel.touch()
-    for source, wanted in (
-        ("..", ROOT.resolve().as_uri()),
-        (str(wheel), wheel.as_uri()),
-        ("git+file:///clone", "git+file://localhost/clone"),
-    ):
-        with pytest.raises(RuntimeError, match="what pip said"):
-            install(source)
-        assert pip_calls.pop() == [f"jaxreplay[plot] @ {wanted}", "flax", "gymnax>=1.0", "optax"]
-
-
-@pytest.mark.slow
-def test_outside_a_clone_the_install_cell_says_what_to_set(monkeypatch, pip_calls, tmp_path):
-    monkeypatch.setitem(sys.modules, "jaxreplay", None)
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(RuntimeError, match=r"\ASet SOURCE to .*\Z"):
-        install()
-    assert pip_calls == []
 
 
 @pytest.mark.slow

@@ -208,7 +208,7 @@ def test_each_agent_has_a_return_and_nan_spoils_only_its_own():
 
 
 def test_a_stateful_buffer_stands_for_a_buffer_and_its_state():
-    replay = StatefulBuffer(BUFFER, filled())
+    replay = StatefulBuffer(BUFFER, filled(), jumps="keep")
     replay.add(Step([0, 0], reward=[0, 0], next_obs=[0, 0], terminated=[False, True]))
     sample = replay.read(StepId(env=[1], step=[3]))
     for ax in (plot.episodes(replay, sample), plot.episodes(replay, sample=sample)):

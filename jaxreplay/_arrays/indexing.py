@@ -77,12 +77,14 @@ def running_sum(x: Array, axis: int = 0) -> Array:
 
 
 def running_max(x: Array) -> Array:
-    """Along axis 0. A CPU takes a tenth of the time in a loop over the rows."""
+    """Along axis 0. With many rows, a CPU takes a tenth of the time in a loop over them."""
 
     def in_turn(x: Array) -> Array:
         return lax.scan(lambda most, row: (jnp.maximum(most, row),) * 2, x[0], x)[1]
 
-    return x if len(x) == 1 else lax.platform_dependent(x, cpu=in_turn, default=lax.cummax)
+    if len(x) <= 4:
+        return x if len(x) == 1 else lax.cummax(x)
+    return lax.platform_dependent(x, cpu=in_turn, default=lax.cummax)
 
 
 def is_last(x: Array) -> Array:

@@ -91,8 +91,8 @@ class Pool(Config):
             (8, 3)
         """
         dtypes = ("uint32", "bool", "float32", "int32", "int32", "int32")
-        each = [jnp.zeros(self.capacity, dtype) for dtype in dtypes]
-        state = PoolState(*storage.zeros(self.capacity, example), *each, jnp.zeros(1, jnp.uint32))
+        counters = [*(jnp.zeros(self.capacity, x) for x in dtypes), jnp.zeros(1, jnp.uint32)]
+        state = PoolState(*storage.zeros(self.capacity, example), *counters)
         return vary_like(state, example)
 
     def add(self, state: PoolState, items: PyTree, scores: Any, mask: Any = None) -> PoolState:
@@ -310,12 +310,27 @@ def _write(state: PoolState, slot: Array, items: PyTree, scores: Array) -> PoolS
     )
 
 
+def _lowest(keys: list[Array], size: int) -> Array:
+    """The first `size` positions in the order of `keys`, which have no NaN. Later keys break ties.
+
+    On a CPU, a `top_k` for each key takes a tenth of the time of one sort by all of them.
+    """
+    below, tied = jnp.zeros(keys[0].shape, bool), jnp.ones(keys[0].shape, bool)
+    for key in keys:
+        value = jnp.where(below, -jnp.inf, jnp.where(tied, key, jnp.inf))
+        bound = -lax.top_k(-value, size)[0].min()
+        below, tied = below | (tied & (key < bound)), tied & (key == bound)
+    found = lax.top_k(jnp.where(below, 2, tied.astype(jnp.float32)), size)[1]
+    return lax.sort((*(key[found] for key in keys), found), num_keys=len(keys))[-1]
+
+
 @functools.partial(jax.jit, inline=True)
 def _insert(state: PoolState, order: Array, items: PyTree, scores: Array, mask: Array) -> PoolState:
     pairs = min(len(mask), len(order))
-    # Free slots come first, and of equal values the newest. NaN sorts last.
-    keys = (jnp.where(state.mask, x, 0) for x in (order, state.age))
-    target = lax.sort((state.mask, *keys, iota(order.shape)), num_keys=3)[-1][:pairs]
+    # Free slots come first and NaN last. Of equal values the newest comes first.
+    is_nan = jnp.isnan(order)
+    keys = [jnp.where(is_nan, 2, 1), jnp.where(is_nan, 0, order), *jnp.divmod(state.age, 2**16)]
+    target = _lowest([jnp.where(state.mask, x, 0).astype(jnp.float32) for x in keys], pairs)
     best = lax.sort((jnp.where(mask, -scores, jnp.nan), iota(mask.shape)), num_keys=1)[-1][:pairs]
     wins = mask[best] & (~state.mask[target] | (scores[best] > state.score[target]))
     slot = storage.put(jnp.full(mask.shape, -1, jnp.int32), best, jnp.where(wins, target, -1))

@@ -39,8 +39,12 @@ class Ranked(Config):
     def __call__(self, slots: Any) -> Array:
         """Returns `[capacity]` weights that sum to 1, or zeros if no slot has an item."""
         position = iota(slots.mask.shape)
-        # NaN sorts last, and no stored score is NaN.
-        _, order = lax.sort((jnp.where(slots.mask, -slots.score, jnp.nan), position), num_keys=1)
+        # Integers in the order of the scores, the best first. A CPU sorts those twice as fast.
+        bits = jnp.where(slots.score == 0, 0, -slots.score).view(jnp.int32)
+        key = jnp.where(
+            slots.mask, bits ^ (bits >> 31 & _arguments.INT32_MAX), _arguments.INT32_MAX
+        )
+        _, order = lax.sort((key, position), num_keys=1)
         rank = jnp.zeros_like(position).at[order].set(position + 1, unique_indices=True)
         temperature, share = (
             jnp.asarray(x, jnp.float32) for x in (self.temperature, self.staleness)

@@ -24,7 +24,7 @@ class Priority(MassSampler):
 
     Examples:
         >>> from jaxreplay import Buffer
-        >>> buffer = Buffer(2, priority=Priority(alpha=1.0, eps=0.0))
+        >>> buffer = Buffer(2, sampler=Priority(alpha=1.0, eps=0.0))
         >>> state = buffer.extend(buffer.init(0), [10, 11])
         >>> ids = buffer.contents(state).id
         >>> state = buffer.update_priorities(state, ids, [1.0, 3.0])

@@ -15,7 +15,7 @@ class Uniform(Sampler):
     Examples:
         >>> import jax
         >>> from jaxreplay import Buffer, Priority
-        >>> buffer = Buffer(8, priority=Priority())
+        >>> buffer = Buffer(8, sampler=Priority())
         >>> state = buffer.extend(buffer.init(0), [10, 11])
         >>> buffer.sample(state, jax.random.key(0), 2, sampler=Uniform()).probability.tolist()
         [0.5, 0.5]

@@ -65,9 +65,10 @@ def with_leaves(
 class StatefulBuffer:
     """A `Buffer` for Python loops: NumPy in, no state or key to pass, and no copy of the store.
 
-    It has the buffer's methods without their `state` and `key`, and `len()`. It copies what it is
-    given, so an env may reuse its arrays. Any thread or signal handler may call it, and each call
-    happens whole or not at all, Ctrl-C included. Without `offload` it can be pickled and copied.
+    It has `len()` and the methods of `Buffer` without their `state` and `key`; see there for the
+    details of their arguments. It copies what it is given, so an env may reuse its arrays. Any
+    thread or signal handler may call it, and each call happens whole or not at all, Ctrl-C
+    included. Without `offload` it can be pickled and copied.
 
     Args:
         buffer: A `Buffer`, or a `ShardedBuffer` of this process's devices.
@@ -271,7 +272,7 @@ class StatefulBuffer:
         self._adds.add(step, mask, env_ids)
 
     def extend(self, steps: PyTree, mask: Any = None, *, env_ids: Any = None) -> None:
-        """As `Buffer.extend`: leaves are `[T, E, ...]`, or with `env_ids` `[T, n, ...]`."""
+        """Adds `T` steps of each env. Leaves are `[T, E, ...]`, or with `env_ids` `[T, n, ...]`."""
         self._runner.leaves.check_call("extend")
         self._adds.extend(steps, mask, env_ids)
 
@@ -285,14 +286,20 @@ class StatefulBuffer:
         sampler: Sampler | None = None,
         fields: Sequence[str] | None = None,
     ) -> Sample[Any]:
-        """As `Buffer.sample`, but if `can_sample` is false it raises, or with a `rate` waits."""
+        """Draws `batch_size` rows, with the arguments of `Buffer.sample`.
+
+        If there is nothing to draw it raises, or with a `rate` waits.
+        """
         batch_size = _arguments.integer("batch_size", batch_size, 0)
         return self._batches.sample(batch_size, view, beta, sampler, fields)
 
     def take(
         self, batch_size: int, *, beta: Any = None, fields: Sequence[str] | None = None
     ) -> Sample[Any]:
-        """As `Buffer.take`, without prefetching. If it raises, as on Ctrl-C, it takes nothing."""
+        """Draws `batch_size` rows, those that wait in a `Queue` first, and uses those up.
+
+        It prefetches nothing. If it raises, as on Ctrl-C, it takes nothing.
+        """
         return self._batches.take(_arguments.integer("batch_size", batch_size, 0), beta, fields)
 
     @entry_point
@@ -365,30 +372,33 @@ class StatefulBuffer:
         return learner(self._runner, self._jumps, fn, rows, jit_options)
 
     def num_anchors(self, *, view: View | None = None) -> int:
-        """As `Buffer.num_anchors`."""
+        """Returns how many steps the view can draw."""
         return self._runner.fetch(self._runner.call(Methods.num_anchors, view=view))
 
     def can_sample(self, *, view: View | None = None, sampler: Sampler | None = None) -> bool:
-        """As `Buffer.can_sample`."""
+        """Returns whether `sample` has anything to draw."""
         return self._runner.fetch(self._runner.call(Methods.can_sample, view=view, sampler=sampler))
 
     def size(self) -> int:
-        """As `Buffer.size`."""
+        """Returns how many steps are stored, over all envs."""
         return self._runner.fetch(self._runner.call(Methods.size))
 
     def waiting(self) -> Array:
-        """As `Buffer.waiting`."""
+        """Returns how many of each env's anchors wait in a `Queue`, as `[E]`."""
         return self._runner.call(Methods.waiting)
 
     def end_episodes(
         self, mask: Any = None, *, terminated: Any = False, env_ids: Any = None
     ) -> None:
-        """As `Buffer.end_episodes`. With `env_ids`, the other arguments have only those envs."""
+        """Truncates or terminates the open episodes of the envs in the `[E]` mask, by default all.
+
+        With `env_ids`, the other arguments have only those envs.
+        """
         self._runner.leaves.check_call("end_episodes")
         self._adds.end_episodes(mask, terminated, env_ids)
 
     def clear(self, *, keep_stats: bool = False) -> None:
-        """As `Buffer.clear`. It drops the prefetched batches too, and resets a `rate`'s counts."""
+        """Evicts every step, drops the prefetched batches, and resets a `rate`'s counts."""
 
         def restart(_: None) -> None:
             self._batches.reset()
@@ -398,7 +408,10 @@ class StatefulBuffer:
         self._runner.call(Methods.clear, keep_stats=keep_stats, then=restart)
 
     def trim(self, *, last: Any = None, by: str | None = None, at_least: Any = None) -> None:
-        """As `Buffer.trim`. It drops the prefetched batches too."""
+        """Evicts all but each env's `last` steps, or its oldest with a `by` below `at_least`.
+
+        It drops the prefetched batches too.
+        """
         self._runner.leaves.check_call("trim")
         self._runner.leaves.check_trim(by)
         arguments = {"last": last, "by": by, "at_least": at_least}
@@ -406,7 +419,7 @@ class StatefulBuffer:
 
     @entry_point
     def contents(self, *, fields: Sequence[str] | None = None) -> Sample[Any]:
-        """As `Buffer.contents`. It stays on the store's device."""
+        """Returns every stored step as `[T, E, ...]`, oldest first, on the store's device."""
         steps, lease = self._runner.call(
             Methods.contents, fields=fields, then=self._runner.with_lease
         )
@@ -416,7 +429,7 @@ class StatefulBuffer:
     def read(
         self, id: StepId, *, view: View | None = None, fields: Sequence[str] | None = None
     ) -> Sample[Any]:
-        """As `Buffer.read`."""
+        """Returns the rows whose anchors are `id`, of any shape. Other ids give masked rows."""
         arguments = {"id": id, "view": view, "fields": fields}
         rows, lease = self._runner.call_with_key(
             Methods.read, **arguments, then=self._runner.with_lease
@@ -426,7 +439,7 @@ class StatefulBuffer:
     def epoch(
         self, batch_size: int, *, view: View | None = None, fields: Sequence[str] | None = None
     ) -> StepId:
-        """As `Buffer.epoch`."""
+        """Returns every anchor once, shuffled, as `[batches, batch_size]` ids for `read`."""
         arguments = {"batch_size": batch_size, "view": view, "fields": fields}
         return self._runner.call_with_key(Methods.epoch, **arguments)
 
@@ -480,15 +493,15 @@ class StatefulBuffer:
         return Epochs(runner, self._batches, size, epochs, drop_last, start, arguments)
 
     def shift(self, id: StepId, offset: Any, *, clip: bool = True) -> StepId:
-        """As `Buffer.shift`."""
+        """Returns the ids `offset` steps later in each episode, stopping at its ends if `clip`."""
         return self._to_batch_devices(self._runner.call(Methods.shift, id, offset, clip=clip))
 
     def steps_left(self, id: StepId) -> Array:
-        """As `Buffer.steps_left`."""
+        """Returns how many later steps of each episode are stored, or -1 for a stale id."""
         return self._to_batch_devices(self._runner.call(Methods.steps_left, id))
 
     def future(self, id: StepId, *, gamma: Any = None, min_offset: Any = 0) -> StepId:
-        """As `Buffer.future`."""
+        """Draws a later step of each episode: uniformly, or in proportion to `gamma ** offset`."""
         arguments = {"id": id, "gamma": gamma, "min_offset": min_offset}
         return self._to_batch_devices(self._runner.call_with_key(Methods.future, **arguments))
 
@@ -501,7 +514,7 @@ class StatefulBuffer:
         action: PyTree = None,
         mask: Any = None,
     ) -> None:
-        """As `Buffer.write`."""
+        """Overwrites `extras`, `reward` or `action` at `id`. Stale or masked ids are ignored."""
         leaves = self._runner.leaves
         leaves.check_call("write")
         given = {"extras": extras, "reward": reward, "action": action}
@@ -509,31 +522,31 @@ class StatefulBuffer:
         self._runner.call(Methods.write, id, **given, mask=mask)
 
     def update_priorities(self, anchor: StepId, values: Any, *, mask: Any = None) -> None:
-        """As `Buffer.update_priorities`."""
+        """Sets the priorities of a sample's `[B]` anchors from `values`, such as TD errors."""
         self._runner.call(Methods.update_priorities, anchor, values, mask=mask)
 
     def reset_largest_priority(self) -> None:
-        """As `Buffer.reset_largest_priority`."""
+        """Lowers the priority that new anchors get to the largest now stored."""
         self._runner.call(Methods.reset_largest_priority)
 
     def episode_stats(self) -> EpisodeStats:
-        """As `Buffer.episode_stats`."""
+        """Returns the returns and lengths of each env's open and finished episodes."""
         return self._runner.call(Methods.episode_stats)
 
     def obs_stats(self) -> tuple[PyTree, PyTree]:
-        """As `Buffer.obs_stats`."""
+        """Returns the mean and the deviation that `Normalize` uses, each like `obs`."""
         stats = self._runner.call(Methods.obs_stats)
         return self._to_batch_devices(self._runner.leaves.obs_stats(stats))
 
     @entry_point
     def normalize_obs(self, obs: PyTree) -> PyTree:
-        """As `Buffer.normalize_obs`."""
+        """Normalizes observations as samples are, for a policy that acts."""
         obs = self._runner.to_store_devices(obs)
         normalize = functools.partial(self._runner.call, Methods.normalize_obs)
         return self._to_batch_devices(self._runner.leaves.around(normalize, obs))
 
     def stats(self) -> Stats:
-        """As `Buffer.stats`."""
+        """Returns counts of steps, episodes, rewards and bytes. It reads the whole store."""
         return self._runner.call(Methods.stats)
 
     @entry_point

@@ -67,7 +67,7 @@ class Staging:
         self.packing = packing
         self.has_first = False  # Whether any step so far has had `first`.
         self._structure: Any = jax.tree.structure(packing.tree)
-        self.cells = self._structure.unflatten(range(len(packing.sizes)))
+        self.cells = jax.tree.unflatten(self._structure, range(len(packing.sizes)))
         """The position of each leaf of the step, of the mask and of the envs among the cells."""
         self._leaves = jax.tree.leaves(packing.tree)
         self.nbytes = 4 * sum(packing.sizes)

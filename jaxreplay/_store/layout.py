@@ -97,7 +97,7 @@ class Layout:
     @property
     def takes_stacks(self) -> bool:
         """Whether observations are added as stacks."""
-        return takes_stacks(self.frames and self.frames.option)
+        return takes_stacks(self.frames.option if self.frames else None)
 
     @property
     def slots_per_step(self) -> int:

@@ -52,14 +52,18 @@ class Chunks(View):
 
     @property
     def _all_offsets(self) -> np.ndarray:
-        return np.hstack([0, *dict(self.offsets).values()])  # type: ignore[list-item]
+        return np.hstack([0, *dict(self.offsets).values()])
 
     @property
     def before(self) -> int:
         return -int(self._all_offsets.min())
 
+    @property
+    def _lookahead(self) -> int:
+        return max(int(self._all_offsets.max()), self.after)
+
     def rule(self) -> Rule:
-        return Rule(after=self.after, lookahead=max(int(self._all_offsets.max()), self.after))
+        return Rule(after=self.after, lookahead=self._lookahead)
 
     def check(self, example: PyTree) -> None:
         if isinstance(example, Step):  # These two are read whether or not they were given.
@@ -69,9 +73,12 @@ class Chunks(View):
             raise unknown_path("The offsets of Chunks", path, list(known))
 
     def rows(self, reader: Reader, anchor: StepId) -> Rows:
-        before, after = (min(x, reader.capacity) for x in (self.before, self.rule().lookahead))
-        real = reader.run(anchor, -before, before + 1 + after, fields=()).mask
-        first, last = -count(real[:, :before], 1), count(real[:, before + 1 :], 1)
+        before, after = (min(x, reader.capacity) for x in (self.before, self._lookahead))
+        # Every anchor has `self.after` later steps, so only others need looking for.
+        unknown = after if after > self.after else 0
+        real = reader.run(anchor, -before, before + 1 + unknown, fields=()).mask
+        first = -count(real[:, :before], 1)
+        last = count(real[:, before + 1 :], 1) if unknown else jnp.full_like(first, after)
 
         def chunk(path: str, offsets: Any) -> Rows:
             wanted = jnp.asarray(offsets, jnp.int32)[None]

@@ -64,7 +64,7 @@ def payoff(is_higher: Any, start: Any, passed: Any, bet: Any, passed_bet: Any) -
 def exploitability(policy: np.ndarray) -> float:
     """What a best response wins per game, over both seats, against `[3, 4]` chances of betting."""
 
-    def value(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    def value(first: np.ndarray, second: np.ndarray) -> Any:
         return sum(
             payoff(a > b, first[a, START], second[b, PASSED], second[b, BET], first[a, PASSED_BET])
             for a, b in itertools.permutations(range(3), 2)
@@ -122,6 +122,7 @@ def train_round(memory: Reservoir | Buffer, updates: int, run: Run) -> Run:
         steps, mask, responds = play(run, play_key)
         games = GAMES.extend(run.games, steps, mask)
         new = (steps.obs.ravel(), steps.action.ravel()), (mask & responds).ravel()
+        decisions: Any
         if isinstance(memory, Reservoir):
             decisions = memory.add(run.decisions, keep_key, *new)
         else:

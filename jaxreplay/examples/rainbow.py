@@ -159,7 +159,7 @@ def main() -> None:
         100_000,
         NUM_ENVS,
         view=Transitions(n_step=3, gamma=0.99),
-        priority=Priority(alpha=0.5),
+        sampler=Priority(alpha=0.5),
         frames=Frames(),  # Each screen is stored once, not as both obs and next_obs.
     )
     curve = {}

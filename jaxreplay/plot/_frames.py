@@ -174,7 +174,11 @@ class _Camera(NamedTuple):
             left, right = i * self.aspect, (i + 1) * self.aspect - _GAP
             ax.imshow(image, extent=(left, right, 0, 1), **self.colouring)
             if not is_real:
-                hatch = {"facecolor": "#ffffff99", "edgecolor": _style.TRUNCATED, "hatch": "//"}
+                hatch: Any = {
+                    "facecolor": "#ffffff99",
+                    "edgecolor": _style.TRUNCATED,
+                    "hatch": "//",
+                }
                 ax.fill_between([left, right], 0, 1, linewidth=0, gid="padding", **hatch)
                 box = {"facecolor": "white", "linewidth": 0, "pad": 1.5}
                 ax.text((left + right) / 2, 0.5, "padding", ha="center", size=8, bbox=box)

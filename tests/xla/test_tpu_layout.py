@@ -1,4 +1,4 @@
-"""The programs lowered for a TPU keep the layout rules of docs/accelerators.md.
+"""The programs lowered for a TPU keep the layout rules of docs/programs.md.
 
 Lowering needs no libtpu. Nothing is compiled or run, and no store is allocated.
 """
