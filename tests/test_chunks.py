@@ -19,6 +19,15 @@ VIEW = Chunks({"obs/pixels": [-1, 0], "action": range(16)})
 ID = StepId([0], [6])
 
 
+@pytest.mark.parametrize("after", [1, 2, 3])
+def test_offsets_beyond_after_are_padded_at_the_end(after):
+    buffer = Buffer(8, view=Chunks({"obs": range(3)}, after=after))
+    state = buffer.extend(buffer.init(Step(0)), Step(np.arange(6), terminated=np.arange(6) == 3))
+    chunk = buffer.read(state, StepId([0], [3 - after])).data["obs"]
+    assert chunk.data.tolist() == [[min(3 - after + i, 3) for i in range(3)]]
+    assert chunk.mask.tolist() == [[i <= after for i in range(3)]]
+
+
 def test_only_the_chosen_steps_of_a_leaf_are_gathered():
     buffer = Buffer(1000, view=VIEW)
     state = jax.eval_shape(buffer.init, STEP)

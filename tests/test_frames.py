@@ -95,6 +95,9 @@ def test_single_frames_load_into_stacked_input_as_the_same_stacks(pad, recorded,
         loaded = load(tmp_path / folder, stacked)
         chex.assert_trees_all_equal(drawable(stacked, loaded), drawable(single, state))
     assert stacked.num_anchors(loaded) == stacked.size(loaded) - 2  # Their frames were overwritten.
+    for evicted in (1, 2, 3):
+        left = stacked.size(loaded) - evicted
+        assert stacked.num_anchors(stacked.trim(loaded, last=left)) == left - max(2 - evicted, 0)
 
 
 def test_single_frames_with_no_padding_run_on_through_a_lost_life(tmp_path):

@@ -111,6 +111,9 @@ def test_other_leaves_are_named_and_ids_are_not_compared():
     buffer = Buffer(1)
     a = buffer.add(buffer.init(Step(0.0)), Step(1.0, terminated=True))
     testing.assert_contents_close(buffer, a, buffer.add(a, Step(1.0, terminated=True)))
+    later = buffer.add(buffer.add(a, Step(0.0)), Step(1.0, terminated=True))
+    with pytest.raises(AssertionError, match="timestep differs in env 0 at step 0: 0 and 1"):
+        testing.assert_contents_close(buffer, a, later)
     with pytest.raises(AssertionError, match=r"obs is float32\[\] in a, but int32\[\] in b"):
         testing.assert_contents_close(buffer, a, buffer.add(buffer.init(Step(0)), Step(1)))
 

@@ -89,4 +89,4 @@ def _draw_table(ax: "Axes", sample: Sample) -> "Axes":
 
 
 def _number(x: float) -> str:
-    return f"{x:,.0f}" if float(x).is_integer() else f"{x:.2g}"
+    return f"{x:,.0f}" if float(x).is_integer() else f"{x:.3g}"

@@ -198,6 +198,6 @@ def _caption(leaves: list[_Leaf], row: int, time: int) -> str:
             if x.field == field
         ]
         if len(values := np.concatenate([[], *parts])):
-            numbers = [f"{x:.0f}" if x.is_integer() else f"{x:.2g}" for x in values[:2]]
+            numbers = [f"{x:.0f}" if x.is_integer() else f"{x:.3g}" for x in values[:2]]
             lines.append(f"{field} {', '.join(numbers)}" + ", …" * (len(values) > 2))
     return "\n".join(lines)

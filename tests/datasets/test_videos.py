@@ -85,6 +85,15 @@ def test_steps_at_another_rate_get_the_nearest_frame(tmp_path, rate):
     assert numbers(tmp_path) == np.rint(steps * rate).tolist()
 
 
+def test_a_frame_must_be_within_a_quarter_of_a_step(tmp_path):
+    for name, late in (("near", 0.023), ("far", 0.027)):
+        steps = np.arange(10) / 10 + late * (np.arange(10) == 4)
+        write_video(write_one_video(tmp_path / name, [steps]), range(10), rate=10)
+    assert numbers(tmp_path / "near") == list(range(10))
+    with pytest.raises(ValueError, match="step 4 is 0.027 s from the nearest"):
+        datasets.load(tmp_path / "far")
+
+
 def test_a_slow_clock_asks_how_to_match(tmp_path):
     write_video(write_one_video(tmp_path, [TIMES * 0.92]), range(40), rate=30)
     replay = datasets.open(tmp_path)

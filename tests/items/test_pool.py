@@ -210,3 +210,10 @@ def test_duplicates_are_found_whatever_their_hashes(monkeypatch):
     monkeypatch.setattr(duplicates, "_hash", lambda leaves: jnp.zeros((len(leaves[0]), 1)))
     monkeypatch.setattr(duplicates, "_MAX_COMPARED", 16)
     assert find(wanted, among, np.arange(4) != 2).tolist() == [1, 0, -1]
+
+
+@pytest.mark.parametrize("ages", [[2**16, 2**16 - 1, 2**17], [2**30 + 1, 2**30, 2**30 + 2]])
+def test_of_equal_scores_the_newest_is_replaced_at_any_age(ages):
+    pool = Pool(3)
+    state = pool.add(pool.init(0), [10, 11, 12], [1.0] * 3)._replace(age=jnp.array(ages))
+    assert pool.add(state, [13], [2.0]).data.tolist() == [10, 13, 12]

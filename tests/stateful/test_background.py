@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import numpy as np
@@ -155,12 +155,14 @@ def test_a_failure_is_raised_once_and_leaves_the_last_save(asks, tmp_path, monke
     replay.save(tmp_path)
     before = files(tmp_path)
     add(replay, 3, 9)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch:
         patch.setattr(Draft, "stage", full_disk)
-        future = replay.save(tmp_path, wait=False)
-        {"result": future.result, "save": lambda: replay.save(tmp_path), "close": replay.close}[
-            asks
-        ]()
+        with Gate().before(patch, Draft, "stage"):
+            future = replay.save(tmp_path, wait=False)
+        wait([future])
+    calls = {"result": future.result, "save": lambda: replay.save(tmp_path), "close": replay.close}
+    with pytest.raises(OSError, match="No space"):
+        calls[asks]()
     assert files(tmp_path) == before and saved(tmp_path) == [0, 1, 2]
     replay.save(tmp_path)
     assert saved(tmp_path) == list(range(9))

@@ -46,6 +46,16 @@ def test_whole_and_partial_writes_change_their_elements_alone(platform, size, dt
     assert_array_equal(one, expected[order[:1], start:stop])
 
 
+@pytest.mark.parametrize("size", [8, 43])  # One divides the width of an array, and one does not.
+def test_parts_of_thousands_of_slots(platform, size):
+    packing, values = Packing(2000, size, np.dtype(np.uint32)), _bits(np.uint32, 2000, 4)
+    slot = np.int32(RNG.permutation(2000))
+    array = packing.write(packing.zeros(), slot, 3, values)
+    assert_array_equal(
+        packing.read(array, slot, 2, 6, "runs"), np.pad(values[:, :3], [(0, 0), (1, 0)])
+    )
+
+
 def test_thousands_of_slots_under_vmap(platform):
     packing, values = Packing(5000, 3, np.dtype(np.uint32)), _bits(np.uint32, 2, 3, 5000, 3)
     slot = np.int32(RNG.permutation(5000))
