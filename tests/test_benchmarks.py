@@ -2,15 +2,18 @@
 
 import itertools
 import json
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import checks, device, learner, ours, report, rows, stalls
+from benchmarks import checks, device, learner, ours, report, rows
 from benchmarks.data import MAX_RUNS, Stream
 from benchmarks.timing import FLOOR, OURS, Loop, Runner, measure
+from tests.pages import ROOT
 
 SCALE = 0.001
 pytestmark = pytest.mark.slow
@@ -184,6 +187,6 @@ def test_the_learner_row_learns(one_call, monkeypatch):
     assert step(weights, stream.first).sum() > 0  # All rewards and observations are positive.
 
 
-def test_the_stalls_are_timed(capsys):
-    stalls.main(["--megabytes", "10"])
-    assert len(capsys.readouterr().out.splitlines()) == 13
+def test_the_stalls_are_timed():
+    command = [sys.executable, "-m", "benchmarks.stalls", "--megabytes", "10"]
+    assert len(subprocess.check_output(command, cwd=ROOT).splitlines()) == 13

@@ -40,7 +40,7 @@ BUFFERS = {name: config.buffer for name, config in CONFIGS.items()}
 @pytest.mark.parametrize("name", BUFFERS)
 def test_repr_pickle_and_copy_give_an_equal_buffer(name):
     buffer = BUFFERS[name]
-    rebuilt = eval(repr(buffer), vars(jaxreplay) | vars(configs))
+    rebuilt = eval(repr(buffer), vars(jaxreplay) | vars(configs) | {"array": np.array})
     for twin in rebuilt, pickle.loads(pickle.dumps(buffer)), copy.deepcopy(buffer):
         assert twin == buffer and hash(twin) == hash(buffer)
 

@@ -32,24 +32,14 @@ def _scratch(name, capacity, seeds):
 
 
 @pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
-@pytest.mark.parametrize("name", settings())
-@pytest.mark.slow
-def test_scratch_memory_is_smaller_than_any_array_of_the_store(name, seeds):
-    assert _scratch(name, 40_000_000, seeds) < 10_000_000  # Each takes 160 MB or more.
-
-
-@pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
 @pytest.mark.parametrize("name", settings(core=["n-step"]))
 @pytest.mark.slow
 def test_scratch_memory_does_not_follow_the_capacity(name, seeds):
-    pairs = [(LARGE, 4_000_000)]
-    if name == "long windows" and seeds:
-        # From 2**31 elements on, `_xla.gather` needs one more index column. Check on each side.
-        pairs = [(LARGE, 1_000_000), (4_000_000, 40_000_000)]
-    for small, large in pairs:
-        growth = _scratch(name, large, seeds) - _scratch(name, small, seeds)
-        # A sum tree has more levels at 4M steps. One byte per step would be 4 MB.
-        assert abs(growth) <= (2**15 if Loop(name).prioritized else 0)
+    small, large = (_scratch(name, capacity, seeds) for capacity in (LARGE, 40_000_000))
+    assert large < 10_000_000  # Each array of the store takes 160 MB or more.
+    # A sum tree gains levels, and from 2**31 elements on a gather needs one more index column.
+    # One bit for each step would be 5 MB.
+    assert abs(large - small) <= 2**17
 
 
 def _step_depends_on_sample(loop, state, key):

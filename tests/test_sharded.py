@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay
 from jaxreplay import Buffer, Normalize, Priority, ShardedBuffer, Step, StepId, Windows
-from tests.loops import AS_SHIPPED, Loop, settings
+from tests.loops import AS_SHIPPED, Loop
 from tests.model import CONFIGS, Model, Pure, apply, examples, operations
 from tests.model.comparing import assert_close, assert_frequencies, probes
 
@@ -134,7 +134,7 @@ def test_devices_draw_independently_and_serve_each_view():
     assert len({tuple(rows[:, 0]) for rows in data.reshape(4, 8, 3)}) == 4
 
 
-@pytest.mark.parametrize("name", settings("steps", "windows", "queue", "padded"))
+@pytest.mark.parametrize("name", ["steps", "windows", "queue", "padded", "chunks", "weighted"])
 @pytest.mark.slow
 def test_compiled_loops_gather_no_storage(name):
     loop = Loop(name, 4_000_000, lambda buffer: ShardedBuffer(buffer, _mesh(), "data"))

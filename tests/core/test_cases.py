@@ -361,9 +361,7 @@ def test_contents_reads_only_the_fields_asked_for():
     assert jax.tree.map(lambda x: x.tolist(), data) == Step(None, reward=[3, 0], truncated=[0, 0])
     plain = buffer.contents(buffer.add(buffer.init(item), item), fields="y").data
     assert plain["x"] is None and plain["y"]["z"].tolist() == [2, 0]
-    with pytest.raises(
-        ValueError, match="'obs', 'reward', 'terminated', 'truncated'; got 'action'"
-    ):
+    with pytest.raises(ValueError, match="'action', which names no leaf.*'obs/y/z', 'reward'"):
         buffer.contents(state, fields=["action"])
     with pytest.raises(ValueError, match="no fields"):
         buffer.contents(buffer.init(0), fields=["reward"])

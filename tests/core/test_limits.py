@@ -22,6 +22,7 @@ from jaxreplay import (
     save,
 )
 from tests.counters import with_fields
+from tests.loops import AS_SHIPPED
 from tests.model.comparing import assert_frequencies
 
 KEY = np.uint32([0, 1])
@@ -122,7 +123,8 @@ def test_a_million_priority_updates_over_twelve_orders_of_magnitude():
         state = buffer.update_priorities(state, batch.anchor, value)
         return state, (batch.anchor, batch.probability)
 
-    state, drawn = jax.lax.scan(turn, buffer.init(0.0), (keys, values, masks))
+    turns = jax.jit(functools.partial(jax.lax.scan, turn), compiler_options=AS_SHIPPED)
+    state, drawn = turns(buffer.init(0.0), (keys, values, masks))
     (envs, steps), reported = jax.device_get(drawn)
 
     priority, largest, added = np.zeros((2, rounds)), 1.0, [0, 0]

@@ -10,22 +10,9 @@ from jaxreplay._ops import write
 from tests.counters import with_counters
 from tests.model import CONFIGS, Model, Pure, operations, run
 
-SLOW = (
-    "queue of",
-    "prioritized",
-    "hindsight, stacked",
-    "hooks, frames",
-    "all options",
-    "initial",
-    "long",
-    "episodes",
-    "plain",
-    "some leaves stacked by",
-    "weighted",
-)
-MARKS = dict.fromkeys(("queue, then priorities", "hooks"), pytest.mark.core)
-MARKS |= dict.fromkeys((name for name in CONFIGS if name.startswith(SLOW)), pytest.mark.slow)
-MARKS["weighted transitions"] = ()
+MARKS = dict.fromkeys(CONFIGS, pytest.mark.slow)
+MARKS |= dict.fromkeys(("queue, then priorities", "hooks"), pytest.mark.core)
+MARKS["frames, sequences"] = ()
 
 # Most histories then take the step, rank and frame counters past 2**31 or 2**32.
 earlier_steps = st.sampled_from([0, 0, 2**31 - 9, 2**32 - 4, 2**32 - 15])
@@ -38,7 +25,7 @@ def check(config, history, added):
     run(subject, Model(config, added), history)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in CONFIGS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS[n]) for n in CONFIGS])
 @fewer_examples
 @given(history=operations(), added=earlier_steps)
 def test_random_histories(name, history, added):

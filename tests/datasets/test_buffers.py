@@ -22,6 +22,7 @@ from jaxreplay import (
     StepId,
     Steps,
     Transitions,
+    Uniform,
     Weighted,
     Windows,
     datasets,
@@ -132,7 +133,9 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 def test_saves_of_every_version_give_what_load_gives(folder):
     manifest = json.loads((folder / "manifest.json").read_text())
     frames = Frames(manifest["stack"], stacked_input=True) if manifest.get("stack", 1) > 1 else None
-    buffer, state = datasets.load(folder, frames=frames)
+    has_function = "<lambda>" in str(manifest.get("options"))
+    options = {"sampler": Uniform()} if has_function else {}
+    buffer, state = datasets.load(folder, frames=frames, **options)
     large = dataclasses.replace(buffer, capacity=4 * buffer.capacity)
     loaded = jaxreplay.load(folder, large)
     for env in range(buffer.num_envs) if buffer.num_envs else [None]:

@@ -24,6 +24,7 @@ from jaxreplay import (
     save,
 )
 from jaxreplay._arrays.random import distinct_integers, uniform_integers
+from tests.loops import AS_SHIPPED
 from tests.model.comparing import assert_frequencies
 
 KEY = jax.random.key(0)
@@ -36,7 +37,10 @@ def test_every_ordered_draw_is_equally_likely(anchors, size):
     buffer = Buffer(12, 2, sampler=DISTINCT)
     items = np.arange(8).reshape(2, 4).T
     state = buffer.extend(buffer.init(0), items, items < anchors)
-    draw = jax.jit(lambda keys: jax.lax.map(lambda key: buffer.sample(state, key, size), keys))
+    draw = jax.jit(
+        lambda keys: jax.lax.map(lambda key: buffer.sample(state, key, size), keys),
+        compiler_options=AS_SHIPPED,
+    )
     batch = jax.device_get(draw(jax.random.split(KEY, 6000)))
     assert (batch.mask == (np.arange(size) < anchors)).all()
     np.testing.assert_allclose(batch.probability[batch.mask], 1 / anchors, rtol=1e-6)

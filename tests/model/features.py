@@ -79,3 +79,23 @@ def pairs(config):
         *itertools.combinations(options, 2),
         *itertools.combinations(samplers, 2),
     }
+
+
+def covering(configs):
+    """The names of a few of `configs` that have every default view, sampler and pair of options.
+
+    Most of a test's time goes into compiling, so saves and wrappers are tested on these.
+    """
+    left = {
+        name: {
+            _view(config.declared[0]),
+            tuple(_samplers(config.buffer)),
+            *itertools.combinations_with_replacement(_options(config), 2),
+        }
+        for name, config in configs.items()
+    }
+    chosen = []
+    while any(left.values()):
+        chosen.append(max(left, key=lambda name: len(left[name])))
+        left = {name: features - left[chosen[-1]] for name, features in left.items()}
+    return chosen

@@ -29,6 +29,7 @@ from jaxreplay import (
     save,
 )
 from tests.model import CONFIGS, Model, Pure, apply, compare, examples, operations
+from tests.model.features import covering
 
 KEY = jax.random.key(0)
 
@@ -46,7 +47,7 @@ def files(folder):
     return {f.name: f.stat().st_ino for f in Path(folder).iterdir() if f.name != ".lock"}
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", covering(CONFIGS))
 @settings(max_examples=examples(2))
 @given(history=operations())
 @pytest.mark.slow
@@ -65,7 +66,8 @@ def test_a_resumed_run_is_the_unsaved_one_key_for_key(name, history, tmp_path_fa
 
 
 @pytest.mark.parametrize(
-    ("name", "other"), [("prioritized frames", 12), ("frames, sequences", 8), ("stacked input", 10)]
+    ("name", "other"),
+    [("prioritized frames", 12), ("frames, sequences", 10), ("stacked input", 10)],
 )
 @settings(max_examples=examples(6))
 @given(history=operations())

@@ -13,6 +13,7 @@ from jaxreplay import Buffer, Offload, Priority, StatefulBuffer, Step, Transitio
 from jaxreplay._methods import executor_of
 from jaxreplay._ops import write
 from tests.model import CONFIGS, Model, examples, operations, run
+from tests.model.features import covering
 
 
 class ByIds:
@@ -43,7 +44,7 @@ class ByIds:
             self.replay.end_episodes(mask[envs], terminated=terminated[envs], env_ids=envs)
 
 
-NAMES = [name for name, config in CONFIGS.items() if config.buffer.num_envs]
+NAMES = covering({name: config for name, config in CONFIGS.items() if config.buffer.num_envs})
 
 
 @pytest.mark.slow

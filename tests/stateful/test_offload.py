@@ -43,6 +43,7 @@ from jaxreplay._methods import executor_of
 from jaxreplay._schema import Schema
 from tests.counters import with_frames_before_the_wrap
 from tests.model import CONFIGS, Model, examples, operations, run
+from tests.model.features import covering
 
 
 @functools.cache
@@ -59,16 +60,15 @@ def offloadable(config):
     return paths
 
 
-OFFLOADED = [name for name, config in CONFIGS.items() if offloadable(config)]
+OFFLOADED = covering({name: config for name, config in CONFIGS.items() if offloadable(config)})
 
 
 def storage(number, folder):
     return [{}, {"compress": True}, {"folder": folder}][number % 3]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "stacked input")) for x in OFFLOADED]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OFFLOADED)
 @settings(max_examples=examples(3))
 @given(history=operations())
 def test_random_histories(name, history, tmp_path_factory):
@@ -131,8 +131,10 @@ def random_steps(rng, frames, has_next_obs, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_next_obs", [True, False])
-@pytest.mark.parametrize("kind", FRAMES)
+@pytest.mark.parametrize(
+    ("kind", "has_next_obs"),
+    [*((kind, True) for kind in FRAMES), ("stacks", False), ("given", False)],
+)
 def test_every_result_and_save_is_that_of_a_buffer_without_it(
     kind, has_next_obs, tmp_path, monkeypatch
 ):

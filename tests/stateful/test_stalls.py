@@ -26,7 +26,7 @@ from tests.datasets import lerobot
 from tests.stateful.gates import Gate, on_compiling
 from tests.stateful.test_offload import assert_own_pixels, step
 
-RATE = Rate(1, slack=10**6)
+RATE = Rate(1, slack=10**6, timeout=60)
 ID = StepId([0], [0])
 
 
@@ -73,7 +73,7 @@ def test_nothing_compiles_under_the_lock_whatever_the_arguments():
     ("sampler", "options", "arguments"),
     [
         (Priority(), {"prefetch": 3, "rate": RATE}, {"beta": 0.5}),
-        (Queue(), {"rate": RATE}, {"fields": ["obs"]}),
+        (Queue(Uniform()), {"rate": RATE}, {"fields": ["obs"]}),
         (Uniform(), {"offload": Offload("obs/pixels"), "prefetch": 1}, {}),
     ],
 )
@@ -86,7 +86,7 @@ def test_after_warm_up_nothing_compiles_and_nothing_differs(sampler, options, ar
         for t in range(150):
             replay.add(joined(t).replace(first=True) if t == 99 else joined(t))
             if t > 70 and t % 7 < 3:
-                draw = replay.take if sampler == Queue() else replay.sample
+                draw = replay.take if isinstance(sampler, Queue) else replay.sample
                 drawn += [draw(4, **arguments), draw(4, **arguments)]
                 if sampler == Priority():
                     replay.update_priorities(drawn[-1].anchor, drawn[-1].data.reward)

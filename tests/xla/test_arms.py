@@ -42,6 +42,9 @@ def test_a_history_through_every_arm(platform, monkeypatch):
         run(Pure(config.buffer, config.example), Model(config), takes)
         for groups in (5000, 9000):  # Long searches.
             assert locate(jax.numpy.full(groups, 2), jax.numpy.array([9999]))[0] == 4999
+        planes, buffer = np.arange(600).reshape(10, 20, 3) % 7 < 3, jaxreplay.Buffer(1)
+        state = buffer.add(buffer.init(planes), planes)
+        np.testing.assert_array_equal(buffer.contents(state).data[0], planes)
     assert places == set(_places())
 
 

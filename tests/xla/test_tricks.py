@@ -72,9 +72,9 @@ def _bytes_for_a_tape():
 
 
 def _changed_bits():
-    buffer, nan = Buffer(1), np.array([0x7F81], np.uint16)
-    state = buffer.add(buffer.init(jnp.bfloat16(0)), nan.view(jnp.bfloat16)[0])
-    return np.asarray(buffer.sample(state, KEY, 1).data).view(np.uint16)[0] != nan[0]
+    buffer, nan = Buffer(1), np.array([0x7D], np.uint8)
+    state = buffer.add(buffer.init(jnp.float8_e5m2(0)), nan.view(jnp.float8_e5m2)[0])
+    return np.asarray(buffer.sample(state, KEY, 1).data).view(np.uint8)[0] != nan[0]
 
 
 def _copies(fn, *args):
@@ -146,9 +146,13 @@ only time, which the benchmarks measure.
 """
 
 
-@pytest.mark.parametrize("name", TRICKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.core] * (x == "either")) for x in TRICKS]
+)
 @pytest.mark.slow
 def test_it_costs_more_without(name):
+    if name == "either" and jax.__version_info__ >= (0, 11):
+        pytest.skip("From JAX 0.11 on, XLA does not copy for a conditional on a CPU.")
     plain, cost = TRICKS[name]
     ours = cost()
     with without(name, plain):
