@@ -28,6 +28,7 @@ def test_offsets_beyond_after_are_padded_at_the_end(after):
     assert chunk.mask.tolist() == [[i <= after for i in range(3)]]
 
 
+@pytest.mark.slow
 def test_only_the_chosen_steps_of_a_leaf_are_gathered():
     buffer = Buffer(1000, view=VIEW)
     state = jax.eval_shape(buffer.init, STEP)
@@ -59,6 +60,7 @@ def test_only_the_chosen_leaves_are_fetched(monkeypatch):
         replay.contents(fields=["obs/pixel"])
 
 
+@pytest.mark.slow
 def test_only_the_chosen_frames_are_decoded(tmp_path, monkeypatch):
     lerobot.write(tmp_path, 3)
     decoded, frames = [], Decoders.frames

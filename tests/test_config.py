@@ -62,6 +62,7 @@ def test_a_rule_keeps_python_values_and_refuses_others():
         Rule(finished_only="no")
 
 
+@pytest.mark.slow
 def test_a_new_process_opens_the_buffers_that_release_0_1_pickled():
     code = """if True:
         import pickle, sys
@@ -149,6 +150,7 @@ def prioritised():
     return buffer, buffer.update_priorities(state, StepId([0] * 3, [0, 1, 2]), [1, 2, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_gamma_and_beta_may_be_traced(prioritised):
     buffer, state = prioritised

@@ -209,6 +209,7 @@ def test_the_check_names_the_mistake(part, message):
         custom.check(part, example=0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "options", "anchors"),
     [
@@ -346,6 +347,7 @@ class Scaled(Steps):
         return rows.replace(data=rows.data.obs * self.by.sum())
 
 
+@pytest.mark.slow
 def test_a_view_with_an_array_serves_a_python_loop(tmp_path):
     twice, thrice = Scaled(np.array([1, 1])), Scaled(np.array([1, 2]))
     step = Step(5, reward=0.0, terminated=True)

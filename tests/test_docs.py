@@ -18,7 +18,7 @@ PAGES = [
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if BLOCK.search(page.read_text()) and page not in RECIPES
 ]
-QUICK = ("README.md", "index.md", "views.md", "samplers.md", "pools.md")
+QUICK = ("README.md", "index.md")
 
 
 @pytest.mark.parametrize(

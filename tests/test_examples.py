@@ -82,6 +82,7 @@ def final_return(output):
     return float(re.fullmatch(r"evaluation return: (\S+)", output.splitlines()[-1])[1])
 
 
+@pytest.mark.slow
 def test_dqn_solves_cartpole_by_default(run, loops, optimised):
     assert final_return(run("dqn")) >= 475
     assert len(loops) == 1

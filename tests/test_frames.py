@@ -22,6 +22,7 @@ def drawable(buffer, state):
     return jax.tree.map(lambda x: x[rows.mask], rows.data)
 
 
+@pytest.mark.slow
 def test_a_step_after_masked_ones_keeps_its_observation():
     buffer, t = Buffer(16, frames=Frames()), np.arange(7)
     state = filled(buffer, Step(t, next_obs=t + 1), (t < 2) | (t > 4))
@@ -30,6 +31,7 @@ def test_a_step_after_masked_ones_keeps_its_observation():
     assert buffer.stats(state).extra_slots == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pad", ["repeat", "zero", None])
 @pytest.mark.parametrize(
     ("opening", "extra"), [([0, 0, 9], 0), ([9, 9, 9], 0), ([1, 2, 9], 0), ([10, 20, 9], 2)]
@@ -50,6 +52,7 @@ def test_a_leaf_that_is_no_stack_and_floats_that_only_look_equal():
     assert (steps.obs.tobytes(), steps.next_obs.tobytes()) == (obs.tobytes(), obs[::-1].tobytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("capacity", [8, 32])
 def test_rollouts_with_clear_between_them_keep_their_stacks(capacity, recorded, tmp_path):
@@ -68,6 +71,7 @@ def test_rollouts_with_clear_between_them_keep_their_stacks(capacity, recorded, 
             replay.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_save_has_the_frames_of_trimmed_steps_that_are_needed_and_no_more(tmp_path):
     from safetensors.numpy import load_file
 
@@ -83,6 +87,7 @@ def test_a_save_has_the_frames_of_trimmed_steps_that_are_needed_and_no_more(tmp_
     assert {x for x in saved if x >= 1000} == {1004, 1005, 1006, 1007, 1106, 1107}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("pad", ["repeat", "zero"])
 def test_single_frames_load_into_stacked_input_as_the_same_stacks(pad, recorded, tmp_path):
@@ -109,6 +114,7 @@ def test_single_frames_with_no_padding_run_on_through_a_lost_life(tmp_path):
     assert drawable(buffer, state).obs[2:].tolist() == [[1, 2, 3], [2, 3, 4], [3, 4, 5]]
 
 
+@pytest.mark.slow
 def test_a_save_has_each_frame_of_a_stack_about_once(tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(103, 1000), dtype=np.uint8)
     stacks = np.stack([frames[:-2], frames[1:-1], frames[2:]], 1)
@@ -119,6 +125,7 @@ def test_a_save_has_each_frame_of_a_stack_about_once(tmp_path):
     assert np.array_equal(drawable(buffer, load(tmp_path, buffer)).next_obs, stacks[1:])
 
 
+@pytest.mark.slow
 def test_a_dataset_gets_the_slots_that_its_observations_need():
     obs = np.arange(60.0).reshape(20, 3)
     arrays = {"obs": obs, "next_obs": -obs, "terminated": np.arange(20) == 19}
@@ -130,6 +137,7 @@ def test_a_dataset_gets_the_slots_that_its_observations_need():
         datasets.load(arrays, frames=STACKED, jumps="keep", view=Steps(), capacity=25)
 
 
+@pytest.mark.slow
 def test_colour_frames_that_are_joined_along_their_channels(tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(25, 2, 5, 3), dtype=np.uint8)
     stacks = np.concatenate([frames[i : i + 22] for i in range(4)], axis=-1)

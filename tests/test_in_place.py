@@ -102,6 +102,7 @@ def test_an_add_may_follow_a_take():
     assert_in_place(jax.jit(run, **DONATING), state, KEY)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only `after` does this elsewhere.")
 @pytest.mark.parametrize("name", ["steps", "hindsight"])
@@ -123,6 +124,7 @@ class TestAssertInPlaceFails:
         with pytest.raises(AssertionError, match="keep no old state"):
             assert_in_place(lambda state: (state, self.buffer.add(state, 1.0)), self.state)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("call", ["add", "write"])
     def test_and_names_the_call_that_needs_after(self, call):
         def step(state, key, order):

@@ -47,6 +47,7 @@ def sharded(buffer):
     return ShardedBuffer(buffer, jax.make_mesh((2,), ("data",), devices=jax.devices()[:2]), "data")
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_anchors_are_drawn_in_proportion_and_never_with_mass_0():
     buffer = Buffer(8, sampler=BY_VALUE)
@@ -59,6 +60,7 @@ def test_anchors_are_drawn_in_proportion_and_never_with_mass_0():
     assert (buffer.epoch(state, KEY, 4).env == 0).all()
 
 
+@pytest.mark.slow
 def test_rounding_never_lands_on_a_mass_of_0():
     rng = np.random.default_rng(0)
     values = (rng.random(70_000) < 0.01) * 10.0 ** rng.uniform(-6, 6, 70_000)
@@ -73,6 +75,7 @@ def test_positive_masses_are_clipped():
         assert chances(buffer, filled(buffer, values)).tolist() == [0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_updates_replace_masses_and_writes_do_not():
     buffer = Buffer(4, sampler=BY_VALUE)
     state = buffer.write(filled(buffer, [1, 1, 0, 1]), ids(0), extras=[9.0])
@@ -96,6 +99,7 @@ def test_a_masked_write_never_wins_among_duplicates():
     assert buffer.contents(state).data.tolist() == [7, 2]
 
 
+@pytest.mark.slow
 def test_load_restores_masses_and_calls_fn_only_where_the_save_has_none(tmp_path):
     calls = []
 
@@ -118,6 +122,7 @@ def test_load_restores_masses_and_calls_fn_only_where_the_save_has_none(tmp_path
         np.testing.assert_allclose(chances(other, load(tmp_path / "masses", other)), 1 / 3, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_device_with_no_mass_gives_masked_rows_and_rows_have_global_ids(tmp_path):
     plain = Buffer(8, 4, sampler=Weighted(lambda row: row.id.env == 3))
     buffer = sharded(plain)
@@ -168,6 +173,7 @@ def test_a_built_in_sampler_uses_public_names_alone(file):
             assert not hasattr(custom.MassSampler, node.attr), node.attr
 
 
+@pytest.mark.slow
 def test_a_copy_of_priority_works_outside_the_package(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mine", mine := types.ModuleType("mine"))
     exec((SAMPLERS / "priority.py").read_text(), vars(mine))

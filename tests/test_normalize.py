@@ -102,6 +102,7 @@ def test_goals_that_are_skipped_need_no_one_scale():
     assert data.obs["desired_goal"] == 5
 
 
+@pytest.mark.slow
 def test_buffers_with_equal_stats_read_a_raw_value_alike():
     meter = Buffer(3, normalize=Normalize())
     stats = meter.obs_stats(meter.extend(meter.init(Step(0.0)), Step([-1.0, 1.0, 3.0])))

@@ -155,6 +155,7 @@ def test_a_sharded_state():
     assert shades(plot.overview(buffer, state).axes[0]) == ["...", "a.."]
 
 
+@pytest.mark.slow
 def test_a_million_steps_take_a_handful_of_artists():
     buffer = Buffer(2**20, 1024)
     t = np.arange(1030)[:, None] + np.arange(1024)
@@ -302,6 +303,7 @@ def _padded(ax):
     return [int(text.get_position()[0]) for text in ax.texts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, -1])
 def test_frames_shows_stacks_oldest_first_with_the_action_and_reward(axis):
     options = {"view": Transitions(), "frames": Frames(4, axis=axis, only="camera")}

@@ -36,6 +36,7 @@ def saved_queue(tmp_path_factory):
     return buffer, folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "taken", "dropped"),
     [
@@ -59,6 +60,7 @@ def test_a_save_without_a_queue_starts_one_at_the_oldest(tmp_path):
     assert buffer.take(jaxreplay.load(tmp_path, buffer), KEY, 3)[1].data.tolist() == [2, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("envs", "size"), [(50, 700), (70_000, 33_000)])
 def test_many_unequal_envs_take_turns(envs, size):
     depth = 40 if envs < 100 else 2
@@ -159,6 +161,7 @@ class TestTheViewOfOneCall:
         batch = jax.device_get(draw())
         return [batch.probability[batch.anchor.step == step][0] for step in (0, 1)]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("declared", "view", "chances"),
         [
@@ -181,6 +184,7 @@ class TestTheViewOfOneCall:
         assert self.chances(views, Aged(3.0), sampler=Uniform()) == [0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_extend_counts_the_anchors_that_frames_evict_within_it():
     """Observations that do not follow one another take two slots, so only four steps fit."""
     view = Windows(2, include_last=False)

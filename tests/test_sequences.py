@@ -53,6 +53,7 @@ def test_returns_and_advantages_match_loops(strict, length, reward, continuation
     np.testing.assert_allclose(np.stack(got, 1), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_tape_bootstraps_at_truncations_and_at_its_cut_off_end():
     buffer = Buffer(8, view=Tape(5), return_to_go=0.5)
     steps = Step(obs=[0, 1, 2], reward=[1.0, 2.0, 4.0], truncated=[False, False, True])
@@ -144,6 +145,7 @@ def test_a_scan_is_parallel():
 VIEWS = (Tape(9), Windows(9, episodes="pad"), Windows(9, episodes="cross"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS)
 def test_segments_match_a_loop(strict, view):
     buffer, t = Buffer(24, view=VIEWS, return_to_go=0.5), np.arange(20)
@@ -278,6 +280,7 @@ def test_pack_keeps_parts_of_episodes_apart():
         pack(buffer.contents(state), 6, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [8, 100])
 def test_pack_leaves_little_padding(length):
     buffer, state = _episodes([1], Episodes(length))

@@ -70,6 +70,7 @@ def test_a_bad_description_is_named(episodes, message):
         testing.rollout(episodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 @pytest.mark.parametrize(("step", "env"), [(1, 0), (4, 0), (2, 1)])
 def test_finite_sees_what_chex_misses_on_a_state(value, step, env):

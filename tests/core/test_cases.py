@@ -164,6 +164,7 @@ class TestStoreAndTransitions:
         assert held(buffer, state) == [[1, 1, 1]]
         assert obs.tolist() == [1, 1, 1]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("priority", [None, LINEAR])
     def test_an_empty_or_cleared_buffer_gives_a_masked_batch(self, priority):
         buffer, steps = Buffer(4, view=THREE_STEPS, priority=priority), stream([3])
@@ -197,21 +198,25 @@ class TestSequencesAndReturns:
         assert batch.mask.tolist() == [[True, True, False, False]]
         assert batch.data.obs.tolist() == [[6, 7, 0, 0]]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("priority", [None, LINEAR])
     def test_strides_follow_the_stream(self, priority):
         buffer = Buffer(16, view=Windows(4, episodes="cross", stride=4), priority=priority)
         assert_drawn(draw(buffer, filled(buffer, stream([], 17))).anchor.step, [4, 8, 12])
 
+    @pytest.mark.slow
     def test_every_episode_opens_a_tape(self):
         buffer = Buffer(8, view=Tape(4))
         batch = draw(buffer, filled(buffer, stream([2, 3, 1, 2])))
         assert_drawn(batch.data.obs[:, 0], [0, 2, 5, 6])
 
+    @pytest.mark.slow
     def test_tapes_hold_only_whole_episodes(self):
         buffer = Buffer(5, view=Tape(4))
         assert_drawn(draw(buffer, filled(buffer, stream([3, 3]))).data.obs, [(3, 4, 5, 3)])
         assert not buffer.can_sample(filled(buffer, stream([6])))
 
+    @pytest.mark.slow
     def test_episodes_marked_by_first_alone(self):
         buffer = Buffer(8, view=Episodes(3))
         state = filled(buffer, stream([2, 2, 2]))
@@ -224,6 +229,7 @@ class TestSequencesAndReturns:
         batch = draw(buffer, filled(buffer, stream([10])))
         assert_drawn(batch.timestep[:, 0], dict.fromkeys(range(6), 1 / 11) | {6: 5 / 11})
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("capacity", "finished", "expected"),
         [(5, [3, 3], [1.5, 1, 1.75, 1.5, 1]), (4, [6], [1.875, 1.75, 1.5, 1])],
@@ -303,6 +309,7 @@ class TestPriorities:
         self.assert_chances(state, {0: 1, 1: 1, 2: 3})
         assert self.buffer.stats(state).ignored_priorities == 2
 
+    @pytest.mark.slow
     def test_a_priority_makes_no_anchor(self):
         buffer = Buffer(10, view=Windows(3), priority=LINEAR)
         state = buffer.update_priorities(filled(buffer, stream([2, 1, 3, 3], 1)), ids(5), [1e6])
@@ -310,6 +317,7 @@ class TestPriorities:
 
 
 class TestFrames:
+    @pytest.mark.slow
     @pytest.mark.parametrize(("pad", "stack"), [("repeat", [2, 2]), ("zero", [0, 2])])
     def test_a_stack_never_reaches_into_the_episode_before(self, pad, stack):
         buffer = Buffer(8, frames=Frames(2, pad=pad))
@@ -339,6 +347,7 @@ class TestHindsight:
         )
         return buffer, filled(buffer, steps.replace(obs=obs, next_obs=next_obs))
 
+    @pytest.mark.slow
     def test_future_goals_across_the_seam(self):
         buffer, state = self.make("future", stream([10, 10]))
         data = buffer.read(state, ids(*[13] * 4096), key=jax.random.key(0)).data
@@ -347,6 +356,7 @@ class TestHindsight:
         data = draw(buffer, state, 1).data
         assert data.obs["desired_goal"] > data.obs["achieved_goal"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("strategy", ["future", "final", "episode", "geometric"])
     def test_a_one_step_episode_is_its_own_goal(self, strategy):
         data = draw(*self.make(strategy, stream([1]))).data

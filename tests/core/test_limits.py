@@ -29,6 +29,7 @@ KEY = np.uint32([0, 1])
 LINEAR = Priority(alpha=1.0, beta=1.0, eps=0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [0.99, 0.9999, 1.0])
 def test_return_to_go_of_a_very_long_episode(gamma):
     buffer, reward = Buffer(100_000, return_to_go=gamma), np.random.default_rng(0).random(100_000)
@@ -40,6 +41,7 @@ def test_return_to_go_of_a_very_long_episode(gamma):
     assert_allclose(buffer.episode_stats(state).running_return, reward.sum(), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_reward_that_is_not_finite_stays_in_its_episode():
     buffer = Buffer(4, view=Transitions(3, 0.5), return_to_go=0.5)
     steps = Step([0, 1, 2, 3], reward=[np.nan, 1, 2, np.inf], truncated=[1, 0, 1, 1])
@@ -144,6 +146,7 @@ def test_a_million_priority_updates_over_twelve_orders_of_magnitude():
     assert_frequencies(env * rounds + step, priority.ravel() / priority.sum(), "at the end")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [0.0, 3e38])
 def test_extreme_priorities_still_draw(value):
     buffer, ids = Buffer(4, priority=Priority(2.0, 1.0, 0.0)), StepId([0] * 3, [0, 1, 2])
@@ -168,6 +171,7 @@ def test_draws_among_more_anchors_than_a_float32_can_tell_apart(priority):
         assert_frequencies(bins, np.full(24, 1 / 24), priority)
 
 
+@pytest.mark.slow
 def test_the_only_window_among_a_million_steps_is_found():
     buffer, t = Buffer(10**6, view=Windows(3)), np.arange(10**6)
     ends = (t != 654_321) & (t != 654_322)
@@ -175,6 +179,7 @@ def test_the_only_window_among_a_million_steps_is_found():
     assert buffer.sample(state, KEY, 2).data.obs.tolist() == [[654_321, 654_322, 654_323]] * 2
 
 
+@pytest.mark.slow
 def test_a_long_tape_does_not_repeat_itself():
     buffer = Buffer(4, view=Tape(1024))
     state = buffer.extend(buffer.init(Step(0)), Step(np.arange(4), terminated=np.ones(4)))
@@ -183,6 +188,7 @@ def test_a_long_tape_does_not_repeat_itself():
         assert_frequencies((tapes[:, lag:] - tapes[:, :-lag]).ravel() % 4, np.full(4, 0.25), lag)
 
 
+@pytest.mark.slow
 def test_the_episodes_of_a_tape_are_independent():
     buffer = Buffer(12, 2, view=Tape(7))
     # Four episodes of 1, 2, 3 and 1 steps, each with its number as `obs`.
@@ -197,6 +203,7 @@ def test_the_episodes_of_a_tape_are_independent():
     assert_frequencies(neighbours, np.full(64, 1 / 64), "between tapes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e30])
 def test_an_observation_that_is_not_finite_spoils_only_itself(bad, tmp_path):
     buffer, t = Buffer(8, normalize=Normalize(max_std=np.inf)), np.arange(100, dtype=np.float32)
@@ -221,6 +228,7 @@ def test_statistics_stay_finite_where_their_sums_overflow():
     assert np.isfinite(buffer.obs_stats(state)).all()
 
 
+@pytest.mark.slow
 def test_saved_statistics_that_took_in_a_nan_start_again_from_the_steps_held(tmp_path):
     buffer = Buffer(3, normalize=Normalize())
     state = buffer.extend(buffer.init(Step(0.0)), Step([9.0, 1.0, 3.0, 5.0]))

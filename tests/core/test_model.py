@@ -11,7 +11,7 @@ from tests.counters import with_counters
 from tests.model import CONFIGS, Model, Pure, operations, run
 
 MARKS = dict.fromkeys(CONFIGS, pytest.mark.slow)
-MARKS |= dict.fromkeys(("queue, then priorities", "hooks"), pytest.mark.core)
+MARKS |= dict.fromkeys(("queue, then priorities", "hooks"), (pytest.mark.core, pytest.mark.slow))
 MARKS["frames, sequences"] = ()
 
 # Most histories then take the step, rank and frame counters past 2**31 or 2**32.
@@ -32,6 +32,7 @@ def test_random_histories(name, history, added):
     check(CONFIGS[name], history, added)
 
 
+@pytest.mark.slow
 @fewer_examples
 @given(history=operations(), added=earlier_steps)
 def test_extend_in_several_blocks(history, added):

@@ -54,6 +54,7 @@ def test_lowers_for_accelerators_with_strict_types_and_no_callback(name, strict)
     assert "custom_call" not in exported.mlir_module()
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_eager_equals_scan_and_keeps_old_states():
     loop = Loop("rainbow")
@@ -68,6 +69,7 @@ def test_eager_equals_scan_and_keeps_old_states():
     assert [int(loop.buffer.stats(state).added) for state in states] == list(range(0, 28, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_traces_once_donates_and_makes_no_host_transfer():
     loop = Loop("rainbow")
@@ -110,6 +112,7 @@ def test_a_plain_buffer_on_each_device(name, transform):
     assert_close(np.asarray(mapped(states, keys)), np.asarray(jax.jit(train)(states, keys)))
 
 
+@pytest.mark.slow
 def test_init_inside_shard_map_follows_its_example():
     buffer = Buffer(8, return_to_go=0.5)
     mesh = jax.make_mesh((jax.device_count(),), ("x",), axis_types=(AxisType.Auto,))
@@ -177,6 +180,7 @@ class TestRawState:
     def check(self, restored, tree):
         chex.assert_trees_all_equal(*(self.loop.learn(t["replay"], KEY) for t in (restored, tree)))
 
+    @pytest.mark.slow
     def test_pickle_into_another_process(self, tree, tmp_path):
         (tmp_path / "run").write_bytes(pickle.dumps((self.loop.buffer, tree)))
         self.check(pickle.loads((tmp_path / "run").read_bytes())[1], tree)

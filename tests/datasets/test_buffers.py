@@ -47,6 +47,7 @@ def saved(folder, buffer, state):
 KINDS = {"pair": lambda _, *pair: pair, "stateful": lambda _, *x: StatefulBuffer(*x), "save": saved}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_steps_come_back_with_their_options_and_fresh_priorities(kind, tmp_path):
     view = (Transitions(2, gamma=0.5), Windows(2))
@@ -101,6 +102,7 @@ def test_keys_odd_dtypes_and_plain_items_come_back(kind, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_hooks_run_once_for_each_episode(tmp_path):
     hook = EpisodeHook(lambda steps, mask: steps.replace(reward=2 * steps.reward), 4)
     old, state = filled(Buffer(64, 2, on_episode_end=hook))
@@ -114,6 +116,7 @@ def test_hooks_run_once_for_each_episode(tmp_path):
     assert_same(merged.reward[13:], np.tile(2 * want.reward, 2))
 
 
+@pytest.mark.slow
 def test_a_save_names_only_this_packages_options(tmp_path):
     saved(tmp_path, *filled(Buffer(16, 2, sampler=Weighted(lambda row: row.data.reward))))
     assert len(datasets.episodes(tmp_path)["index"]) == 7
@@ -129,6 +132,7 @@ def test_a_save_names_only_this_packages_options(tmp_path):
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", sorted(x.parent for x in FIXTURES.rglob("manifest.json")))
 def test_saves_of_every_version_give_what_load_gives(folder):
     manifest = json.loads((folder / "manifest.json").read_text())
@@ -143,6 +147,7 @@ def test_saves_of_every_version_give_what_load_gives(folder):
         assert_same(held(buffer, state, env), want)
 
 
+@pytest.mark.slow
 def test_a_sharded_buffer_stays_on_its_mesh():
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
     source = filled(ShardedBuffer(Buffer(16, 2), mesh, "data"))
@@ -175,6 +180,7 @@ def test_a_stateful_buffer_is_read_at_one_moment_while_a_thread_adds():
 EPISODES = [episode(i, 3, i == 1) for i in range(3)]
 
 
+@pytest.mark.slow
 def test_merge_joins_no_episodes_and_can_be_added_to():
     view = Transitions(3)
     online = Buffer(8, view=view)
@@ -188,6 +194,7 @@ def test_merge_joins_no_episodes_and_can_be_added_to():
     assert buffer.size(buffer.add(state, example)) == 13
 
 
+@pytest.mark.slow
 def test_merge_keeps_envs_if_all_sources_agree():
     pair = filled(Buffer(16, 2))
     buffer, state = datasets.merge(pair, pair)
@@ -196,6 +203,7 @@ def test_merge_keeps_envs_if_all_sources_agree():
     assert datasets.merge(pair, datasets.load(pair, num_envs=3))[0].num_envs is None
 
 
+@pytest.mark.slow
 def test_merge_names_what_differs():
     data = gymnasium_episode(EPISODES[0])
     pair = datasets.load([data], view=Windows(2))

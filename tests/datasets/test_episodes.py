@@ -15,6 +15,7 @@ EPISODES = [episode(i, 2 + i % 3, i % 2 == 1) for i in range(6)]
 DATA = list(map(gymnasium_episode, EPISODES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_lists_its_episodes_and_loads_the_chosen(layout, tmp_path):
     episodes = random_episodes(0)
@@ -73,6 +74,7 @@ def robomimic(tmp_path):
     return tmp_path / "demos.hdf5"
 
 
+@pytest.mark.slow
 def test_robomimic_needs_no_arguments(robomimic):
     table = {name: x.tolist() for name, x in datasets.episodes(robomimic).items()}
     np.testing.assert_array_equal(table.pop("file/length"), [np.nan, 0.5, np.nan])

@@ -248,6 +248,7 @@ def test_keys_that_would_lose_a_leaf_are_named(obs, key):
     assert held(*datasets.load([{"obs": {".": [3]}}])).obs["."].tolist() == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_diffusion_policy_store_loads_through_zarr(tmp_path, version):
     root = zarr.open_group(path := tmp_path / "it's.zarr", mode="w", zarr_format=version)

@@ -184,6 +184,7 @@ def test_part_of_a_group_brings_its_own_next_obs(load):
     assert_same(steps, expected(12))
 
 
+@pytest.mark.slow
 def test_an_unmarked_join_is_cut(load):
     changes = {"timeouts": np.zeros(12)}
     assert_same(held(*load(changes)), expected(12))

@@ -56,6 +56,7 @@ def as_loaded(layout, episodes):
     return steps if layout in layouts.WITH_NEXT_OBS else steps.replace(next_obs=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_steps(layout, seed, folder, request):
@@ -67,6 +68,7 @@ def test_every_layout_gives_the_same_steps(layout, seed, folder, request):
     assert steps.obs.dtype == steps.reward.dtype == np.float32
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tiny_blocks")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_is_shared_out_over_envs(layout, folder):

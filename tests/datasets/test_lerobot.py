@@ -54,6 +54,7 @@ def test_a_missing_table_is_named(tmp_path, frames):
     assert len(held(*datasets.load(tmp_path, skip=["episode_000002"])).action) == 12
 
 
+@pytest.mark.slow
 def test_a_missing_video_is_named_if_it_is_needed(tmp_path, frames):
     (path := lerobot.videos(tmp_path)[0]).unlink()
     with pytest.raises(FileNotFoundError, match=rf"{path} is missing.*skip=\['{CAMERA}'\]"):

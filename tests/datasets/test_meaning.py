@@ -31,6 +31,7 @@ def discounts(data, **options):
     return buffer.read(state, StepId([0] * count, np.arange(count))).data.discount.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -191,6 +192,7 @@ ANTMAZE = {"obs": [0.0, 1, 2, 3, 4, 10, 11, 12], "terminals": [0, 0, 1, 1, 1, 0,
 ANTMAZE |= {"rewards": [0.0, 0, 1, 1, 1, 0, 0, 0], "timeouts": np.arange(8) == 7}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"next_obs": [1.0, 2, 3, 4, 5, 11, 12, 13]}])
 def test_terminals_that_stay_set_stop_the_bootstrap_and_the_last_ends_the_episode(more):
     data = ANTMAZE | more
@@ -220,6 +222,7 @@ def test_a_time_limit_below_the_marked_ends_gets_a_warning(data):
         assert ends(data, time_limit=2)[1] == "L"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("early", [[0, 1, 1, 1, 0, 0], [0, 1, 0, 0, 0, 0]], ids=["stays", "once"])
 def test_a_team_ends_when_all_its_agents_have(early):
     terminals = np.array([early, [0, 0, 0, 1, 0, 0]]).T

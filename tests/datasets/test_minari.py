@@ -110,6 +110,7 @@ def test_export_lays_envs_end_to_end():
     assert_same(held(*datasets.load("two-v0")), want)
 
 
+@pytest.mark.slow
 def test_export_keeps_trees_images_and_odd_dtypes_exactly():
     images = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
     obs = {"image": images, "pair": (np.arange(4).astype(jnp.bfloat16), np.arange(4) > 1)}
@@ -260,6 +261,7 @@ def table_format(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_extras_in_a_table_format_come_back_as_from_hdf5(table_format):
     count = np.arange(12)
     extras = {

@@ -27,6 +27,7 @@ def assert_draws_alike(opened, pair, batches=3):
         assert_same(*jax.device_get((opened.sample(16), loaded.sample(16))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout(layout, tmp_path):
     results = []
@@ -47,6 +48,7 @@ def wide(number):
 DATA = [wide(i) for i in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -61,6 +63,7 @@ def test_views_and_options(options):
     assert_draws_alike(opened, datasets.load(DATA, **options))
 
 
+@pytest.mark.slow
 def test_a_save_opens_and_an_opened_dataset_loads(tmp_path):
     pair = datasets.load(DATA, view=Transitions(), frames=Frames(2))
     jaxreplay.save(tmp_path, *pair)
@@ -68,6 +71,7 @@ def test_a_save_opens_and_an_opened_dataset_loads(tmp_path):
     assert_draws_alike(datasets.open(pair), datasets.load(opened))
 
 
+@pytest.mark.slow
 def test_a_large_leaf_is_read_only_for_a_batch():
     pixels = Watched(np.arange(900, dtype=np.float32)[:, None].repeat(1100, 1))
     replay = datasets.open({"obs": pixels, "episode_ends": [300, 900]}, priority=Priority())
@@ -78,6 +82,7 @@ def test_a_large_leaf_is_read_only_for_a_batch():
     assert plot.overview(replay).axes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_each_step_gets_its_video_frame(tmp_path, version, prefetch):
@@ -131,6 +136,7 @@ def open_files(folder):
     return [x for x in links if x.startswith(str(folder))]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It lists the open files in /proc.")
 @pytest.mark.parametrize("lazy", [None, "obs"], ids=["videos", "tables too"])
 def test_close_and_del_release_the_files_and_the_thread(lazy, tmp_path):

@@ -24,6 +24,7 @@ def _encoded(kind):
         yield file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
 @pytest.mark.parametrize("storage", ["padded", "variable", "strings", "list", "parquet"])
 def test_encoded_images(tmp_path, storage, kind):

@@ -28,6 +28,7 @@ def test_the_store_goes_to_the_device_and_stays_there():
     assert StatefulBuffer(buffer, state).sample(2).data.obs.devices() == {device}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharding_gives_a_sharded_buffer(kind):
     mesh = jax.make_mesh((2, 2), ("model", "data"), (kind,) * 2, devices=jax.devices("cpu"))

@@ -48,6 +48,7 @@ def test_the_joint_table(robots):
     assert table["task"].tolist() == ["", *TASKS[:3]]
 
 
+@pytest.mark.slow
 def test_a_weighted_mixture_has_each_rows_frame_and_instruction(robots):
     sampler = Weighted(lambda row: 3.0 - 2 * row.data.extras["source"])
     replay = datasets.open(*robots, episode_extras=["source", "index"], sampler=sampler)
@@ -63,6 +64,7 @@ def test_a_weighted_mixture_has_each_rows_frame_and_instruction(robots):
     assert [texts[i] for i in data.extras["task_index"]] == [TASKS[i] for i in data.extras["index"]]
 
 
+@pytest.mark.slow
 def test_merge_chooses_from_the_joint_table_and_renumbers_tasks(robots, tmp_path):
     steps = held(*datasets.merge(*robots, episodes=[3, 4], skip=CAMERA))
     assert steps.obs["observation.state"].ravel().tolist() == [*range(100, 112)]
@@ -78,11 +80,13 @@ def test_merge_chooses_from_the_joint_table_and_renumbers_tasks(robots, tmp_path
         datasets.merge(*robots, skip="nothing")
 
 
+@pytest.mark.slow
 def test_open_draws_what_merge_draws():
     sources, options = (DATA[:1], DATA[1:], DATA), {"view": Transitions(2), "episodes": [0, 2, 4]}
     assert_draws_alike(datasets.open(*sources, **options), datasets.merge(*sources, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["npz", "parquet"])
 def test_open_files_do_not_grow_with_the_sources(tmp_path, monkeypatch, kind):
     passes, pieces = [], npz._pieces
@@ -103,6 +107,7 @@ def example_of(source):
     return datasets.load(source)[1].example
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [None, Offload("obs/pixels")])
 def test_add_to_ends_open_episodes_and_counts_as_a_starting_state(offload):
     buffer = Buffer(40, 2, view=Transitions(2), frames=Frames())
@@ -148,6 +153,7 @@ def _rows(buffer, state):
     return sorted(rows.data.obs[rows.mask].tolist())
 
 
+@pytest.mark.slow
 def test_merge_invents_no_stack_and_no_start(tmp_path):
     a, b, whole = _fragment(0), _fragment(10), [{"obs": [20], "truncated": [1]}]
     save(tmp_path, *a)
@@ -164,6 +170,7 @@ def test_merge_invents_no_stack_and_no_start(tmp_path):
         datasets.add_to(StatefulBuffer(*b), a)
 
 
+@pytest.mark.slow
 def test_shuffled_steps_are_never_read_together(tmp_path):
     order = np.random.default_rng(0).permutation(20)
     file = {"obs": order, "next_obs": order + 100, "reward": order * 1.0, "timeouts": order == 3}

@@ -25,6 +25,7 @@ def held(buffer, state, env=None):
     return jax.tree.map(lambda x: x[contents.mask], contents)
 
 
+@pytest.mark.slow
 def test_import_needs_no_env_package():
     code = (
         "import sys, jaxreplay.envs; "
@@ -141,6 +142,7 @@ def test_gymnasium_natively_vectorised_env_stores_no_reset():
     np.testing.assert_allclose(data.next_obs[:, 0], data.obs[:, :2] @ [1, 0.02], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "Blackjack-v1", "Pendulum-v1"])
 def test_gymnasium_example_fits_the_steps_and_actions_may_be_jax_arrays(name):
     adapter = envs.GymnasiumAdapter(gymnasium.make(name))
@@ -273,6 +275,7 @@ class Chain(dm_env.Environment):
         return dm_env.specs.Array(self.reward.shape, float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reward_shape", [(), (2,)])
 def test_dm_env(reward_shape):
     env, buffer = Chain(reward_shape), Buffer(6, view=Transitions(gamma=0.5))

@@ -50,6 +50,7 @@ class Lives(gymnasium.Env):
         return np.float32([self.clock]), 0.0, self.clock % 9 == 0, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding_type", ["reset", "zero"])
 def test_gymnasium_frame_stack_around_episodic_life(padding_type):
     env = gymnasium.wrappers.FrameStackObservation(Lives(), 4, padding_type=padding_type)
@@ -130,6 +131,7 @@ def test_ale_life_loss_changes_only_the_flags(mode):
     check_stacks(example, steps, Frames(4, stacked_input=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize("options", [{"episodic_life": True}, {"max_num_frames_per_episode": 40}])
 def test_ale_pads_with_zeros(mode, options):
@@ -185,6 +187,7 @@ def envpool():
     return pytest.importorskip("envpool")
 
 
+@pytest.mark.slow
 def test_envpool_tells_the_two_ends_apart(envpool):
     for limit, flag in ((3, "truncated"), (99, "terminated")):
         _, steps = play(
@@ -217,6 +220,7 @@ def test_envpool_partial_reset_and_partial_batches(envpool):
         envs.GymnasiumAdapter(envpool.make_gymnasium("CartPole-v1", num_envs=3, batch_size=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "frames"),
     [

@@ -37,6 +37,7 @@ def gym_wrapper(cartpole):
     return pytest.importorskip("gymnax.wrappers.gym").GymnaxToGymWrapper(*cartpole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["single", "own vector", "NextStep", "SameStep", "Disabled"])
 def test_gymnax_gym_wrappers_keep_the_final_observation(cartpole, kind):
     if kind == "single":

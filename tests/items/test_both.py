@@ -23,6 +23,7 @@ def add(store, state, items, count=2):
     return store.add(state, KEY, items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_loop_is_in_place(name):
     loop = Loop(name, 50_000)
@@ -48,6 +49,7 @@ def test_vmap_and_shard_map_give_what_a_loop_gives(name, strict):
     chex.assert_trees_all_equal(*jax.device_get((got, want)))
 
 
+@pytest.mark.slow
 @STORES
 def test_every_dtype_comes_back_also_from_a_pickle(store):
     nan = np.uint16([0x7F81, 1]).view(jnp.bfloat16)
@@ -64,6 +66,7 @@ def test_every_dtype_comes_back_also_from_a_pickle(store):
         assert (got.view("u2") == want.view("u2") if got.dtype == nan.dtype else got == want).all()
 
 
+@pytest.mark.slow
 @STORES
 def test_orbax_restores_a_state_and_mix_takes_its_sample(store, tmp_path):
     checkpoint = pytest.importorskip("orbax.checkpoint")

@@ -75,6 +75,7 @@ POOLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("name", POOLS)
 @given(history=st.lists(st.tuples(st.sampled_from("aaaattuurc"), st.integers(0, 999)), min_size=20))
@@ -141,6 +142,7 @@ def weighted():
     return pool, pool.remove(state, np.arange(8) == 7), chances / chances.sum()
 
 
+@pytest.mark.slow
 def test_draws_follow_the_weights(weighted):
     pool, state, chances = weighted
     batch = jax.device_get(pool.sample(state, KEY, TRIALS))

@@ -24,6 +24,7 @@ def after_seeing(reservoir, count):
     return state._replace(data=state.data - 1, seen=seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "masks",
     [["1111111"], ["1", "1", "111", "11"], ["0101", "0000", "11011", "1"], ["10" * 7 + "0" * 120]],

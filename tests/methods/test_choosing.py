@@ -31,6 +31,7 @@ KEY = jax.random.key(0)
 DISTINCT = Uniform(replace=False)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize(("anchors", "size"), [(4, 4), (5, 3), (3, 5), (6, 1)])
 def test_every_ordered_draw_is_equally_likely(anchors, size):
@@ -68,6 +69,7 @@ def test_its_scratch_memory_grows_with_the_batch_alone():
     assert memory.temp_size_in_bytes < 100 * 32_768
 
 
+@pytest.mark.slow
 def test_each_device_draws_without_replacement():
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])
     buffer = ShardedBuffer(Buffer(8, 2), mesh, "data")
@@ -79,6 +81,7 @@ def test_each_device_draws_without_replacement():
     assert buffer.read(state, StepId([1, 0], [0, 1]), fields="y").data["y"].tolist() == [11, 2]
 
 
+@pytest.mark.slow
 def test_a_python_loop_chooses_fields_in_every_method():
     step = Step(1, action=2, reward=3.0, next_obs=4)
     replay = StatefulBuffer(Buffer(4, view=Transitions(), sampler=Queue()), step, prefetch=1)
@@ -115,6 +118,7 @@ def test_a_write_follows_the_gather_of_every_chosen_field():
     assert_in_place(step, jax.eval_shape(buffer.init, Step(jnp.zeros(3), 0, 0.0)), KEY)
 
 
+@pytest.mark.slow
 def test_leaves_that_the_env_does_not_stack_take_no_extra_slots(tmp_path):
     t = np.arange(7)
     obs = {"pixels": np.maximum(t[:, None] - [2, 1, 0], 0), "position": t[:, None] * [10, 20, 30]}

@@ -48,6 +48,7 @@ def stored(items):
     return buffer.read(state, IDS).data
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("shapes", [[(), (3,)], [(3, 171)]], ids=["packed", "over 512 bytes"])
 def test_every_bit_comes_back(shapes):
@@ -74,6 +75,7 @@ def test_leaves_without_elements_and_at_the_packing_limit():
     assert_same_bits(stored(items), items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pad", ["repeat", "zero"])
 def test_stacks_and_transitions_keep_every_bit(pad):
     obs = random_bits([jnp.bfloat16, "float16", "float32"], [(2,)])
@@ -97,6 +99,7 @@ def test_keys_come_back():
         assert np.array_equal(jax.random.key_data(got), jax.random.key_data(keys[name]))
 
 
+@pytest.mark.slow
 def test_x64_keeps_sums_wide_and_ids_narrow(strict):
     with x64(True):
         buffer = Buffer(

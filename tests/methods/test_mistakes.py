@@ -113,6 +113,7 @@ def _aligned(size):
     return raw[-raw.ctypes.data % 64 :][: 4 * size].view(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
 def test_an_array_may_be_reused_after_each_call(transform):
     buffer, x = Buffer(2000), _aligned(1024)
@@ -166,6 +167,7 @@ class TestAViewPassedToJit:
         state = buffer.update_priorities(state, StepId([0], [0]), [9.0])
         return lambda view: buffer.sample(state, KEY, 8, view=view)
 
+    @pytest.mark.slow
     def test_is_the_declared_one(self):
         sample = self.sample(self.hindsight, Transitions())
         for view, reward in ((self.hindsight, 5), (Transitions(), 0)):
@@ -228,6 +230,7 @@ class TestGradients:
         assert jax.jit(jax.grad(self.loss(write, priority=lambda _: Priority())))(2.0) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_batch_of_no_rows(name):
     loop = Loop(name)
@@ -249,6 +252,7 @@ def test_taking_no_rows_leaves_the_queue():
     assert batch.data.tolist() == [] and buffer.waiting(state) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("go", [True, False])
 def test_one_mask_stands_for_all(go):
     buffer, ids = Buffer(8, 2, sampler=Priority(1.0, eps=0.0)), StepId([0, 1], [0, 0])

@@ -21,6 +21,7 @@ def sizes(buffer, state):
     return np.asarray(buffer.contents(state).mask).sum(0).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("arguments", "kept"),
@@ -78,6 +79,7 @@ def test_it_stops_at_the_first_step_that_is_not_below_the_bound(versions, kept):
     assert buffer.size(buffer.trim(state, by="v", at_least=4)) == kept
 
 
+@pytest.mark.slow
 def test_the_numbers_may_be_traced_and_sharded():
     def both(buffer, state, last, version):
         return buffer.trim(buffer.trim(state, last=last), by="extras/version", at_least=version)

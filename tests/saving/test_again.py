@@ -30,6 +30,7 @@ from jaxreplay._saving.storage import Disk
 from tests.saving.test_loading import counting, files, held_obs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verify", [True, False])
 def test_saving_again_writes_only_what_changed(verify, tmp_path):
     buffer = Buffer(3200, priority=Priority())
@@ -59,6 +60,7 @@ def test_saving_again_writes_only_what_changed(verify, tmp_path):
 class TestRefusals:
     buffer = Buffer(8)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("make", "message"),
         [
@@ -123,6 +125,7 @@ class TestSaveWithNoStepToCompare:
     def refused():
         return pytest.raises(ValueError, match="neither loaded nor wrote.*overwrite=True")
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("verify", [True, False])
     def test_another_run_needs_overwrite(self, verify, tmp_path):
         first, second = Buffer(8), Buffer(8)
@@ -256,6 +259,7 @@ def test_without_verify_no_file_is_read_and_only_changes_are_fetched(tmp_path, m
             save(tmp_path, WIDE, other, verify=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "complex64", "bool", "int64"])
 def test_changes_that_cancel_in_a_plain_sum_are_found(dtype, tmp_path):
     with jax.enable_x64(dtype == "int64"):

@@ -37,6 +37,7 @@ def url(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [".DS_Store", "lost+found", "Thumbs.db"])
 def test_litter_is_left_alone(name, tmp_path):
     (tmp_path / name).mkdir() if "+" in name else (tmp_path / name).touch()
@@ -136,6 +137,7 @@ def test_a_load_writes_nothing(tmp_path):
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_a_mesh_of_its_own_devices_saves_on_any_process(tmp_path, monkeypatch):
     buffer = ShardedBuffer(Buffer(8, 2), jax.sharding.Mesh(jax.devices("cpu")[:2], "data"), "data")
     state = buffer.add(buffer.init(0), np.int32([4, 5]))

@@ -86,6 +86,7 @@ def test_a_run_that_moves_between_two_capacities(name, other, history, tmp_path_
             compare(subject, model)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize(("steps", "held"), [(0, []), (5, range(5)), (10, range(5, 10))])
 def test_saves_hold_the_newest_steps(steps, held, tmp_path):
@@ -94,6 +95,7 @@ def test_saves_hold_the_newest_steps(steps, held, tmp_path):
     assert held_obs(buffer, load(tmp_path, buffer)) == list(held)
 
 
+@pytest.mark.slow
 def test_a_second_save_leaves_no_trace_of_evicted_steps(tmp_path):
     buffer = Buffer(8)
     save(tmp_path, buffer, counting(buffer, 3))
@@ -107,6 +109,7 @@ def test_a_second_save_leaves_no_trace_of_evicted_steps(tmp_path):
     assert first.keys() & files(tmp_path).keys() == {"manifest.json"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("alpha", "chance"), [(1.0, 3 / 7), (2.0, 9 / 19)])
 def test_the_largest_priority_survives_and_follows_alpha(alpha, chance, tmp_path):
     buffer = Buffer(4, priority=Priority(1.0, eps=0.0))
@@ -129,6 +132,7 @@ def _chances(buffer, state):
     return buffer.contents(state).probability.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Weighted, lambda fn: Priority(1.0, eps=0.0, initial=fn)])
 def test_masses_follow_a_new_function_unless_they_were_edited(kind, tmp_path):
     old, new = (Buffer(4, sampler=kind(fn)) for fn in (_goes_on, _is_odd))
@@ -149,6 +153,7 @@ def test_masses_follow_a_new_function_unless_they_were_edited(kind, tmp_path):
     assert _chances(new, load(tmp_path / "cleared", new)) == pytest.approx([0, 0.5, 0, 0.5])
 
 
+@pytest.mark.slow
 def test_an_episode_that_was_ended_later_keeps_its_mass_under_the_same_function(tmp_path):
     buffer, other = (Buffer(4, sampler=Weighted(fn)) for fn in (_goes_on, lambda row: 1.0))
     steps = Step(np.arange(4), action=np.arange(4))
@@ -159,11 +164,13 @@ def test_an_episode_that_was_ended_later_keeps_its_mass_under_the_same_function(
         assert chances[: len(expected)] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_save_of_version_3_keeps_its_masses_under_a_new_function(tmp_path):
     buffer = dataclasses.replace(FIXTURES_3["frames"], sampler=Queue(Weighted(_is_odd)))
     assert _chances(buffer, load(_fixture(3, tmp_path) / "frames", buffer))[:3] == [0.75, 0, 0.25]
 
 
+@pytest.mark.slow
 def test_loads_into_other_capacities_views_and_options(tmp_path):
     t = np.arange(10.0)
     steps = Step(t, reward=np.ones(10), truncated=t == 6, next_obs=np.where(t == 6, 99, t + 1))
@@ -193,6 +200,7 @@ FINISHED_ONLY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", FINISHED_ONLY)
 def test_a_queue_restarts_when_finished_episodes_become_its_anchors(option, tmp_path):
     """The queue counts from the newest anchor, which the option moves from step 5 to step 3."""
@@ -211,6 +219,7 @@ def test_a_queue_restarts_when_finished_episodes_become_its_anchors(option, tmp_
         assert batch.data.obs[batch.mask].tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", [6, 7, 8, None])
 def test_frames_keep_a_next_obs_that_is_not_the_next_obs(broken, tmp_path):
     buffer, frames = Buffer(64, 2), Buffer(128, 2, frames=Frames())
@@ -252,6 +261,7 @@ class Point(NamedTuple):
     x: float
 
 
+@pytest.mark.slow
 def test_dtypes_and_structure_come_back(tmp_path):
     item = {
         "key": jax.random.key(3),
@@ -322,6 +332,7 @@ def _fixture(version, tmp_path):
     return shutil.copytree(source, tmp_path / "save")
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_version_opens_whole_and_can_be_saved_over(version, tmp_path):
@@ -359,6 +370,7 @@ def fixture_3_state(name):
     return buffer.take(buffer.trim(state, last=3), KEY, 1)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("name", "stacks", "chances", "taken"),
@@ -389,6 +401,7 @@ def test_every_version_refuses_another_run(version, tmp_path):
         save(folder, FIXTURE, fixture_state(shift=0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_fingerprints_are_those_of_earlier_releases(tmp_path):
     folder = _fixture(2, tmp_path)

@@ -44,6 +44,7 @@ def path(request, tmp_path):
     return tmp_path if request.param == "disk" else request.getfixturevalue("url")
 
 
+@pytest.mark.slow
 def test_threads_save_beside_a_reader_and_a_refused_saver(path):
     states = [run_state(run, 20 + run % 2) for run in range(3)]
     behind, done = run_state(9, 18), threading.Event()
@@ -154,17 +155,10 @@ def _save_with_a_signal(line, modules, path, state):
     return len(seen) >= line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exits", [False, True])
 @pytest.mark.parametrize(
-    "modules",
-    [
-        "jaxreplay._saving.folder.Draft",
-        pytest.param(
-            ("jaxreplay._saving.storage", "filelock"),
-            marks=pytest.mark.slow,
-            id="lock",
-        ),
-    ],
+    "modules", ["jaxreplay._saving.folder.Draft", ("jaxreplay._saving.storage", "filelock")]
 )
 def test_a_signal_handler_may_save_at_any_line_of_a_save(modules, exits, tmp_path):
     old, new = counting(BUFFER, 3), counting(BUFFER, 13)

@@ -78,6 +78,7 @@ def test_it_equals_a_blocking_save_at_the_same_moment(name, offloads, history, t
         assert manifest(folder / "behind") == manifest(folder / "blocking")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [None, Offload("obs")])
 def test_anything_may_happen_while_it_writes(option, tmp_path, monkeypatch):
     replay = filled(20, offload=option)
@@ -224,6 +225,7 @@ def test_a_handler_may_add_or_save_in_the_middle(does, wait, tmp_path, monkeypat
     assert replay.stats().added == (26 if does == "add" else 17)
 
 
+@pytest.mark.slow
 def test_a_thread_keeps_the_callers_64_bit_mode(tmp_path):
     with jax.enable_x64():
         replay = StatefulBuffer(Buffer(2), np.int64(0), offload=Offload("item"), prefetch=1)

@@ -35,6 +35,7 @@ def items(batches):
     return [x for batch in jax.device_get(list(batches)) for x in batch.data[batch.mask].tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS)
 def test_each_epoch_has_every_anchor_once_in_a_new_order(options):
     replay = filled(**options)
@@ -89,6 +90,7 @@ def test_a_read_that_fails_is_made_again(monkeypatch):
     assert sorted(items(batches)) == [*range(1, 12)]
 
 
+@pytest.mark.slow
 def test_a_sharded_buffer_and_another_view():
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
     replay = filled(ShardedBuffer(Buffer(12, 2, view=Windows(2)), mesh, "data"))

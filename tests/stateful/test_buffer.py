@@ -17,6 +17,7 @@ from jaxreplay._stateful import buffer as stateful
 from tests.model import CONFIGS, Model, examples, operations, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hooks, frames", "queue, no reward"])
 @settings(max_examples=examples(6))
 @given(history=operations())
@@ -121,6 +122,7 @@ def test_the_seed_decides_the_draws():
     assert a == b != c
 
 
+@pytest.mark.slow
 def test_store_and_batches_lie_on_their_devices():
     host, learner = jax.devices("cpu")[1], jax.devices()[0]
     replay = _filled(device=host, batch_device=learner, prefetch=2)
@@ -133,6 +135,7 @@ def test_store_and_batches_lie_on_their_devices():
     assert {x.device for x in jax.tree.leaves(replay.state)} == {host}
 
 
+@pytest.mark.slow
 def test_prefetched_batches_are_new_of_the_right_size_and_of_bounded_age():
     replay = _filled(prefetch=3)
     batches = [tuple(replay.sample(size).data.tolist()) for size in (16, 16, 16, 16, 16, 8, 16)]
@@ -154,6 +157,7 @@ def test_batches_that_are_prefetched_together_are_those_drawn_one_by_one():
         assert prefetching.sample(8).data.tolist() == plain.sample(8).data.tolist()
 
 
+@pytest.mark.slow
 def test_a_prefetched_batch_gets_the_beta_and_gamma_of_its_call():
     step = Step(0, reward=0.0, next_obs=0)
     buffer = Buffer(2, view=Transitions(), priority=Priority(1.0, 0.0, 0.0))
@@ -188,6 +192,7 @@ def test_a_refused_call_uses_no_key(call):
     chex.assert_trees_all_equal(refused.sample(16), untouched.sample(16))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_draws_what_an_unsaved_one_does(tmp_path):
     unsaved, saved, resumed = _filled(seed=3), _filled(seed=3), _filled(seed=4)
     for replay in (unsaved, saved):
@@ -210,6 +215,7 @@ def _saved_and_loaded(replay, folder, prefetch):
     return resumed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adding", [False, True])
 @pytest.mark.parametrize(
     "resume",
@@ -287,6 +293,7 @@ def test_the_state_stays_valid_until_the_next_update():
     assert replay.buffer.size(state) == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waiting", [0, 1, 3])
 def test_a_call_inside_jit_or_a_batch_beyond_memory_loses_nothing(waiting):
     replay = StatefulBuffer(Buffer(9, priority=Priority()), np.zeros(1000))
@@ -310,6 +317,7 @@ def test_a_call_inside_jit_or_a_batch_beyond_memory_loses_nothing(waiting):
     assert (replay.sample(2).data == 1).all()
 
 
+@pytest.mark.slow
 def test_a_nan_that_jax_is_asked_to_find_loses_nothing():
     replay = StatefulBuffer(Buffer(4), 0.0)
     replay.add(np.nan)
@@ -327,6 +335,7 @@ def test_is_built_from_a_state():
         replay.state = buffer.init(0.0)
 
 
+@pytest.mark.slow
 def test_an_empty_buffer_gives_up_its_store_to_load(tmp_path, monkeypatch):
     buffer, stores = Buffer(12_345), []
     jaxreplay.save(tmp_path, buffer, buffer.add(buffer.init(0), 7))
@@ -386,6 +395,7 @@ def test_prefetch_draws_once_for_each_call_while_gamma_is_annealed(monkeypatch):
     assert draws == [0.1] * 2 + [0.2, 0.3] + [0.3] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "warning", "why"),
     [
@@ -410,6 +420,7 @@ def test_a_ring_too_short_for_its_view_is_named(options, warning, why):
         replay.sample(1)
 
 
+@pytest.mark.slow
 def test_a_loop_compiles_once_and_then_stays_out_of_jaxs_python():
     replay, compilations, calls = _filled(), [], []
 

@@ -61,6 +61,7 @@ def test_random_histories(name, history):
     run(subject, Model(config), history, samples_when_empty=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [None, Offload("item")])
 def test_adds_of_any_envs_keep_their_order_and_their_ids(offload):
     buffer = Buffer(64, 16, sampler=Weighted(lambda row: row.id.env))
@@ -83,6 +84,7 @@ def test_adds_of_any_envs_keep_their_order_and_their_ids(offload):
         replay.extend([[4, 8]], env_ids=[5])
 
 
+@pytest.mark.slow
 def test_the_compiled_work_does_not_grow_with_the_other_envs():
     steps = Step(obs=np.zeros((5, 2, 4), np.float32), reward=np.zeros((5, 2), np.float32))
     scratch = []

@@ -62,6 +62,7 @@ def _warm(capacity=100_000):
     return replay
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_200_interrupts_at_random_moments():
     replay, rng, t, returned, interrupts = _warm(), random.Random(0), 10, set(range(10)), 0
@@ -217,6 +218,7 @@ def test_a_handler_may_save_at_any_moment(tmp_path):
         assert held in (list(range(at))[-2000:], list(range(at + 1))[-2000:])
 
 
+@pytest.mark.slow
 def test_a_handler_may_write_at_any_moment_of_a_read():
     replay, rng, added = _warm(), random.Random(0), list(range(10))
 
@@ -256,6 +258,7 @@ def test_tracing_a_take_can_be_interrupted():
     assert replay.take(2).data.tolist() == [7, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adds_waiting", [True, False])
 def test_a_handler_may_use_the_buffer_while_a_call_is_traced(adds_waiting):
     armed, seen = [], []
@@ -295,16 +298,21 @@ def test_compiling_can_be_interrupted():
     assert replay.sample(1).data.obs.tolist() == [7]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_three_actors_and_a_learner(prefetch):
     buffer = Buffer(3 * 2001, 3, priority=Priority())
     replay = StatefulBuffer(buffer, 0, prefetch=prefetch)
     replay.add([0, 0, 0])
+    learned = threading.Event()
 
     def act(env):
         for t in range(1, 2001):
             replay.add([t], env_ids=[env])
+            if t % 200 == 0:  # Or the actors could finish while the learner compiles.
+                learned.clear()
+                assert learned.wait(60)
 
     def learn():
         batch = replay.sample(16)
@@ -319,6 +327,7 @@ def test_three_actors_and_a_learner(prefetch):
             actors, batches = [pool.submit(act, env) for env in range(3)], 0
             while not all(actor.done() for actor in actors):
                 learn()
+                learned.set()
                 batches += 1
             assert [actor.result() for actor in actors] == [None] * 3 and batches > 1
     finally:

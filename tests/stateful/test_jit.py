@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxreplay import Buffer, Priority, Queue, ShardedBuffer, StatefulBuffer, Step
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_one_call_adds_what_waits_and_runs_in_place():
     replay, traces = StatefulBuffer(Buffer(200, sampler=Queue()), 0), []
@@ -194,9 +195,8 @@ def test_errors_of_jax_name_the_users_function_and_argument():
         StatefulBuffer(Buffer(4), 0.0).jit(learn)(1.0)
 
 
-@pytest.mark.parametrize(
-    "kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_a_sharded_store(kind, tmp_path):
     mesh, learners = (
         jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices()[i : i + 2]) for i in (0, 2)

@@ -47,6 +47,7 @@ class Env:
             self.truncated[-1], self.is_open = True, False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [None, Offload("obs/b")])
 @given(
     mode=st.sampled_from([None, None, "cut", "keep"]),
@@ -101,6 +102,7 @@ def test_a_row_stops_before_steps_that_were_left_out():
     assert rows.next_obs[4:8].tolist() == [7, 7, 7, 52] and cuts(replay) == [6, 54]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ends", [False, True])
 @pytest.mark.parametrize("how", ["load", "assign", "copy"])
 def test_a_resumed_run_knows_its_last_steps(how, ends, tmp_path):
@@ -122,6 +124,7 @@ def test_a_resumed_run_knows_its_last_steps(how, ends, tmp_path):
     assert cuts(replay) == [10]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "convert", "default", "cut"),
     [

@@ -204,6 +204,7 @@ def test_no_batch_has_another_steps_pixels_while_threads_add(prefetch, tmp_path)
     assert replay.stats().added == 801
 
 
+@pytest.mark.slow
 def test_other_leaves_can_be_normalized_weighted_written_and_plotted():
     buffer = Buffer(8, normalize=Normalize(), sampler=Weighted(lambda row: row.data.obs["x"]))
     ours, plain = filled(buffer=buffer), StatefulBuffer(buffer, step(0))
@@ -219,6 +220,7 @@ def test_other_leaves_can_be_normalized_weighted_written_and_plotted():
     assert ours.sample(2).data.obs["pixels"].devices() == {jax.devices()[0]}
 
 
+@pytest.mark.slow
 def test_a_state_is_taken_over_and_a_plain_item_is_called_item():
     buffer = Buffer(4)
     state = buffer.extend(buffer.init(np.zeros(3)), np.eye(3))
@@ -313,6 +315,7 @@ def test_a_missing_package_is_named(monkeypatch):
         filled(compress=True)
 
 
+@pytest.mark.slow
 def test_a_folder_serves_one_buffer_and_holds_nothing_else(tmp_path):
     replay = filled(folder=tmp_path / "scratch")
     with pytest.raises(ValueError, match="in use by another buffer"):
@@ -392,6 +395,7 @@ def test_a_file_system_that_cannot_reserve_space_is_written_to(tmp_path, monkeyp
     assert_own_pixels(filled(folder=tmp_path).contents())
 
 
+@pytest.mark.slow
 def test_a_file_that_is_cut_short_is_named_and_the_last_save_recovers(tmp_path):
     replay = filled(folder=tmp_path / "scratch")
     replay.save(tmp_path / "save")
@@ -421,6 +425,7 @@ def test_a_failed_load_changes_nothing(tmp_path):
     assert_own_pixels(replay.contents())
 
 
+@pytest.mark.slow
 def test_frames_that_are_not_cached_are_read_ahead_up_to_the_end_of_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(rings, "_waits_for_disk", lambda *_: True)
     ring = rings.MappedRing(5, 3000, rings.Scratch(tmp_path))  # Frames straddle pages.

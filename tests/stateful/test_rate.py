@@ -46,6 +46,7 @@ rates = st.builds(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["steps", "returns"])
 @given(
     settings=rates, prefetch=st.sampled_from([0, 2]), calls=st.lists(st.integers(0, 7), min_size=30)
@@ -69,6 +70,7 @@ def test_calls_wait_exactly_as_the_inequality_says(name, settings, prefetch, cal
     assert replay.stats().added == added
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUFFERS)
 @given(settings=rates, prefetch=st.sampled_from([0, 2]), size=st.sampled_from([1, 64]))
 def test_no_settings_block_both_sides(name, settings, prefetch, size):
@@ -89,6 +91,7 @@ def test_no_settings_block_both_sides(name, settings, prefetch, size):
     assert all(batch.mask.any() for batch in batches)
 
 
+@pytest.mark.slow
 def test_eight_actors_end_within_the_slack_and_one_call():
     rate = Rate(2, min_size=128, slack=100, timeout=PATIENCE)
     replay = StatefulBuffer(Buffer(4096, 64), 0, rate=rate, prefetch=1)
@@ -169,6 +172,7 @@ def test_whatever_lets_an_add_go_on_wakes_it(change):
         assert adding.result(PATIENCE / 2) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [lambda replay: replay.add(EXAMPLE_2), lambda replay: replay.end_episodes()]
 )
@@ -183,6 +187,7 @@ def test_whatever_gives_a_learner_something_to_draw_wakes_it(change):
         assert taking.result(PATIENCE / 2).mask.all()
 
 
+@pytest.mark.slow
 def test_a_queue_at_full_speed_drops_nothing():
     rate = Rate(1, slack=8, timeout=PATIENCE)
     replay, taken = StatefulBuffer(Buffer(32, 1, sampler=Queue()), 0, rate=rate), []

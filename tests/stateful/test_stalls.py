@@ -37,6 +37,7 @@ def act(replay, start, stop):
     assert replay.stats().added == stop
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -58,6 +59,7 @@ def test_no_thread_waits_for_anothers_compiling(call, tmp_path):
         act(replay, 70, 140)
 
 
+@pytest.mark.slow
 def test_nothing_compiles_under_the_lock_whatever_the_arguments():
     replay, under_lock = StatefulBuffer(Buffer(8), 0.0), []
     learn = replay.jit(lambda state, key, x, n: (state, x * n), static_argnums=1)
@@ -121,6 +123,7 @@ def offloaded(**options):
     return replay
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extends", [False, True])
 @pytest.mark.parametrize("call", ["sample", "contents"])
 def test_a_slow_read_delays_no_add_and_gets_the_frames_that_it_drew(call, extends, monkeypatch):
@@ -174,6 +177,7 @@ def test_a_read_of_actions_does_not_wait_for_videos(tmp_path, monkeypatch):
         assert replay.read(ID, fields=["action"]).data.action.tolist() == [[1, 1]]
 
 
+@pytest.mark.slow
 def test_a_load_delays_no_other_call(tmp_path, monkeypatch):
     replay = StatefulBuffer(Buffer(7, sampler=Queue(Priority())), step(0), rate=RATE)
     act(replay, 0, 3)

@@ -68,6 +68,7 @@ def _calls(replay, folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waiting", [0, 1, 3])
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 def test_every_call_is_refused(transformation, waiting, tmp_path):

@@ -89,6 +89,7 @@ def test_skipped_writes_keep_what_scatter_is_promised(platform, monkeypatch):
         assert (index >= 0).all() or (how["mode"] == "drop" and platform != "tpu")
 
 
+@pytest.mark.slow
 def test_a_tree_of_three_kept_levels_draws_its_leaves(platform):
     leaf, value = np.int32([5, 5, 70_001, 299_999, 8]), np.float32([1, 4, 2, 2, 9])
 
@@ -115,6 +116,7 @@ def test_discounted_sums(platform):
     assert jax.jit(discounted_sums)(reward, decay, np.float32(6)).tolist() == [4, 4, 4, 9, 20.5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32])
 def test_padding_and_bookkeeping_take_at_most_15_percent_or_64_bytes(dtype):
     buffer = Buffer(10**6, 64, view=Windows(4), priority=Priority())

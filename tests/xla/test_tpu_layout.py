@@ -85,17 +85,20 @@ def test_every_view_and_option(name):
     assert_keeps_the_rules(loop.run, jax.eval_shape(loop.init), KEY)
 
 
+@pytest.mark.slow
 def test_vmap_over_seeds():
     loop, keys = Loop("rainbow", CAPACITY), jax.random.split(KEY, 3)
     assert_keeps_the_rules(jax.vmap(loop.run), jax.eval_shape(jax.vmap(loop.init), keys), keys)
 
 
+@pytest.mark.slow
 def test_sharded():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("data",))
     loop = Loop("rainbow", CAPACITY, lambda buffer: ShardedBuffer(buffer, mesh, "data"))
     assert_keeps_the_rules(loop.run, jax.eval_shape(loop.init), KEY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "dtype"),
     [
