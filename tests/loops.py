@@ -72,11 +72,13 @@ SETTINGS = {
     "stacked input": ({"view": Transitions(), "frames": Frames(2, stacked_input=True)}, True),
     "hindsight": ({"view": _HINDSIGHT, "priority": Priority(), "frames": Frames()}, True),
 }
+# These have each option, each sampler with a state, and each loop whose length follows the data.
+UNDER_VMAP = ("n-step", "queue", "padded", "long windows", "tape", "weighted", "hindsight")
 
 
-def settings(core=()):
-    """Every name as a test's parameter."""
-    return [pytest.param(name, marks=[pytest.mark.core] * (name in core)) for name in SETTINGS]
+def settings(names=SETTINGS, core=()):
+    """The names as a test's parameters."""
+    return [pytest.param(name, marks=[pytest.mark.core] * (name in core)) for name in names]
 
 
 class Loop:

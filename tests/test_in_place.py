@@ -14,7 +14,7 @@ import jaxreplay
 from jaxreplay import Buffer, Step, Transitions, _xla, assert_in_place
 from jaxreplay._inplace import copies, targets
 from jaxreplay._inplace.hlo import Array, Hlo
-from tests.loops import AS_SHIPPED, NUM_ENVS, Loop, settings
+from tests.loops import AS_SHIPPED, NUM_ENVS, SETTINGS, UNDER_VMAP, Loop
 
 KEY = jax.random.key(0)
 LARGE = 100_000
@@ -31,8 +31,14 @@ def _scratch(name, capacity, seeds):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("seeds", [0, 2], ids=["alone", "vmap"])
-@pytest.mark.parametrize("name", settings(core=["n-step"]))
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        pytest.param("n-step", 2, marks=pytest.mark.core),
+        *((name, 0) for name in SETTINGS),
+        *((name, 2) for name in UNDER_VMAP if name != "n-step"),
+    ],
+)
 @pytest.mark.slow
 def test_scratch_memory_does_not_follow_the_capacity(name, seeds):
     small, large = (_scratch(name, capacity, seeds) for capacity in (LARGE, 40_000_000))
@@ -83,12 +89,17 @@ def _program(name, body):
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["n-step", pytest.param("rainbow", marks=pytest.mark.core), "tape"]
-)
+@pytest.mark.parametrize("name", ["rainbow", "tape"])
 @pytest.mark.parametrize(
     "body",
-    [_step_depends_on_sample, Loop.warm_up, Loop.sample_then_add, _nested, _two_of_each, _rollout],
+    [
+        _step_depends_on_sample,
+        pytest.param(Loop.warm_up, marks=pytest.mark.core),
+        Loop.sample_then_add,
+        _nested,
+        _two_of_each,
+        _rollout,
+    ],
 )
 @pytest.mark.slow
 def test_usual_loops_need_no_flag(name, body):

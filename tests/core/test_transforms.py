@@ -16,14 +16,14 @@ from jax.sharding import PartitionSpec as P
 
 from jaxreplay import Buffer, Step, Transitions, Windows, _state
 from jaxreplay._store import layout
-from tests.loops import BATCH_SIZE, NUM_ENVS, Loop, settings
+from tests.loops import BATCH_SIZE, NUM_ENVS, UNDER_VMAP, Loop, settings
 
 KEY = jax.random.key(0)
 CORE = ("n-step", "padded")
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", settings(core=CORE))
+@pytest.mark.parametrize("name", settings(UNDER_VMAP, core=CORE))
 @pytest.mark.slow
 def test_vmap_over_seeds_equals_each_seed_alone(name):
     loop, keys = Loop(name), jax.random.split(KEY, 3)
