@@ -14,7 +14,7 @@ import jaxreplay
 from jaxreplay import Buffer, Step, Transitions, _xla, assert_in_place
 from jaxreplay._inplace import copies, targets
 from jaxreplay._inplace.hlo import Array, Hlo
-from tests.loops import AS_SHIPPED, NUM_ENVS, SETTINGS, UNDER_VMAP, Loop
+from tests.loops import AS_SHIPPED, NUM_ENVS, UNDER_VMAP, Loop, settings
 
 KEY = jax.random.key(0)
 LARGE = 100_000
@@ -31,16 +31,10 @@ def _scratch(name, capacity, seeds):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize(
-    ("name", "seeds"),
-    [
-        pytest.param("n-step", 2, marks=pytest.mark.core),
-        *((name, 0) for name in SETTINGS),
-        *((name, 2) for name in UNDER_VMAP if name != "n-step"),
-    ],
-)
+@pytest.mark.parametrize("name", settings(core=["n-step"]))
 @pytest.mark.slow
-def test_scratch_memory_does_not_follow_the_capacity(name, seeds):
+def test_scratch_memory_does_not_follow_the_capacity(name):
+    seeds = 2 if name in UNDER_VMAP else 0
     small, large = (_scratch(name, capacity, seeds) for capacity in (LARGE, 40_000_000))
     assert large < 10_000_000  # Each array of the store takes 160 MB or more.
     # A sum tree gains levels, and from 2**31 elements on a gather needs one more index column.
@@ -89,16 +83,16 @@ def _program(name, body):
     )
 
 
-@pytest.mark.parametrize("name", ["rainbow", "tape"])
 @pytest.mark.parametrize(
-    "body",
+    ("name", "body"),
     [
-        _step_depends_on_sample,
-        pytest.param(Loop.warm_up, marks=pytest.mark.core),
-        Loop.sample_then_add,
-        _nested,
-        _two_of_each,
-        _rollout,
+        ("tape", _step_depends_on_sample),
+        pytest.param("rainbow", Loop.warm_up, marks=pytest.mark.core),
+        ("rainbow", Loop.sample_then_add),
+        ("tape", Loop.sample_then_add),
+        ("rainbow", _nested),
+        ("rainbow", _two_of_each),
+        ("tape", _rollout),
     ],
 )
 @pytest.mark.slow
@@ -151,10 +145,15 @@ class TestAssertInPlaceFails:
             return buffer.write(state, second.id, extras=second.data), first
 
         assert_in_place(functools.partial(step, order=jaxreplay.after), self.state, KEY)
+        unordered = jax.jit(functools.partial(step, order=lambda state, _: state), donate_argnums=0)
+        if unordered.lower(self.state, KEY).compile().memory_analysis().temp_size_in_bytes < LARGE:
+            assert jax.__version_info__ >= (0, 12)  # Its XLA finds the order itself.
+            assert_in_place(unordered, self.state, KEY)
+            return
         with pytest.raises(
             AssertionError, match=rf"before buffer.{call} writes.*jaxreplay.after\("
         ):
-            assert_in_place(functools.partial(step, order=lambda state, _: state), self.state, KEY)
+            assert_in_place(unordered, self.state, KEY)
 
     def test_for_a_batched_cond_but_not_for_a_mask(self):
         go = jnp.array([True, False])

@@ -103,7 +103,7 @@ def test_a_store_of_more_than_two_gibibytes_reads_its_last_row():
     rows, item = 2**11 + 1, np.arange(2**20).astype(np.uint8)
     buffer = Buffer(rows)
     state = with_fields(buffer.init(item), rows - 1, ".cursor.position")
-    state = jax.jit(buffer.add, donate_argnums=0)(state, item)
+    state = jax.jit(buffer.add, donate_argnums=0, compiler_options=AS_SHIPPED)(state, item)
     assert state.nbytes > 2**31
     assert_array_equal(buffer.sample(state, KEY, 1).data[0], item)
 

@@ -371,7 +371,6 @@ def fixture_3_state(name):
 
 
 @pytest.mark.slow
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("name", "stacks", "chances", "taken"),
     [

@@ -13,7 +13,6 @@ from jaxreplay import Buffer, Offload, Priority, StatefulBuffer, Step, Transitio
 from jaxreplay._methods import executor_of
 from jaxreplay._ops import write
 from tests.model import CONFIGS, Model, examples, operations, run
-from tests.model.features import covering
 
 
 class ByIds:
@@ -44,7 +43,16 @@ class ByIds:
             self.replay.end_episodes(mask[envs], terminated=terminated[envs], env_ids=envs)
 
 
-NAMES = covering({name: config for name, config in CONFIGS.items() if config.buffer.num_envs})
+# These have each option and sampler that an add must keep up to date.
+NAMES = (
+    "all options, all views",
+    "transitions",
+    "hooks",
+    "queue, then priorities",
+    "weighted hindsight",
+    "frames, sequences",
+    "some leaves stacked",
+)
 
 
 @pytest.mark.slow
