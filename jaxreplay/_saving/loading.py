@@ -236,11 +236,12 @@ def _read_block(saved: Checkpoint, kind: str, wanted: Chunk) -> Tensors:
         chunk = saved.chunk(entry)
         source = chunk.rows(env, number)
         found = source >= 0
+        to, source = (row[found], column[found]), source[found]
         for name, x in chunk.tensors.items():
             if name not in block:
                 shape = (saved.manifest["chunk_length"], len(wanted.count), *x.shape[1:])
                 block[name] = np.zeros(shape, x.dtype)
-            block[name][row[found], column[found]] = x[source[found]]
+            block[name][to] = x[source]
     return block
 
 

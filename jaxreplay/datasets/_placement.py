@@ -75,7 +75,8 @@ class Placement:
         self.timesteps = np.zeros(envs, np.int32)
         for segment in reversed(self._segments):
             at, first = np.unique(segment.env, return_index=True)
-            self.timesteps[at] = segment.dataset.first_timesteps[segment.episodes[first]]
+            episodes = segment.episodes[first]
+            self.timesteps[at] = segment.dataset.first_timesteps[episodes]
 
     def _split(self, datasets: Sequence[Dataset], wanted: np.ndarray) -> Iterator[_Segment]:
         edges = np.cumsum([len(x.chosen) for x in datasets])[:-1]
