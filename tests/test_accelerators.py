@@ -95,6 +95,7 @@ def test_every_view_and_option(target, name):
     [
         ("rainbow", 3),
         ("padded", 8),
+        ("cross", 32),
         ("derived next_obs", 64),
     ],
 )

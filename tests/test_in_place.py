@@ -35,11 +35,15 @@ def _scratch(name, capacity, seeds):
 @pytest.mark.slow
 def test_scratch_memory_does_not_follow_the_capacity(name):
     seeds = 2 if name in UNDER_VMAP else 0
-    small, large = (_scratch(name, capacity, seeds) for capacity in (LARGE, 40_000_000))
-    assert large < 10_000_000  # Each array of the store takes 160 MB or more.
-    # A sum tree gains levels, and from 2**31 elements on a gather needs one more index column.
-    # One bit for each step would be 5 MB.
-    assert abs(large - small) <= 2**17
+    pairs = [(LARGE, 40_000_000)]
+    if name == "long windows":
+        # From 2**31 elements on, `_xla.gather` needs one more index column. Check on each side.
+        pairs = [(LARGE, 1_000_000), (4_000_000, 40_000_000)]
+    for capacities in pairs:
+        small, large = (_scratch(name, capacity, seeds) for capacity in capacities)
+        assert large < 10_000_000  # At 40M steps, each array of the store takes 160 MB or more.
+        # A larger sum tree has more levels. One byte per step would be 1 MB or more.
+        assert abs(large - small) <= (2**15 if Loop(name).prioritized else 0)
 
 
 def _step_depends_on_sample(loop, state, key):

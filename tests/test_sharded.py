@@ -134,7 +134,7 @@ def test_devices_draw_independently_and_serve_each_view():
     assert len({tuple(rows[:, 0]) for rows in data.reshape(4, 8, 3)}) == 4
 
 
-@pytest.mark.parametrize("name", ["windows", "queue", "padded", "chunks"])
+@pytest.mark.parametrize("name", ["steps", "windows", "queue", "padded", "chunks"])
 @pytest.mark.slow
 def test_compiled_loops_gather_no_storage(name):
     loop = Loop(name, 4_000_000, lambda buffer: ShardedBuffer(buffer, _mesh(), "data"))

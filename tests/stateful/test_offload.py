@@ -133,7 +133,7 @@ def random_steps(rng, frames, has_next_obs, length):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "has_next_obs"),
-    [(kind, kind not in ("single", "given beside")) for kind in FRAMES],
+    [*((kind, True) for kind in FRAMES), ("stacks", False), ("given", False)],
 )
 def test_every_result_and_save_is_that_of_a_buffer_without_it(
     kind, has_next_obs, tmp_path, monkeypatch
